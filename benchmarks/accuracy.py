@@ -15,13 +15,15 @@ from cost_data import corpus_parser, forest_us, latest_aiconfigurator_tables
 from threadpoolctl import threadpool_limits
 
 import calib
-from calibrate.accuracy import CROSS_VALIDATION_WIDENING, summarise
-from calibrate.fitting.baseline import linear_held_out_us, regressors
-from calibrate.model_set import ModelSet
-from calibrate.models import fit_and_validate
-from calibrate.prediction.series import FittedSeries, LabelledModel
-from warehouse.columns import SERIES, SHAPE_COLUMNS, SHAPE_KEY, TEXT, conform
-from warehouse.operations import FAMILIES, work
+from calib.calibrate.accuracy import CROSS_VALIDATION_WIDENING, summarise
+from calib.calibrate.fitting.baseline import linear_held_out_us, regressors
+from calib.calibrate.model_set import ModelSet
+from calib.calibrate.models import fit_and_validate
+from calib.calibrate.prediction.series import FittedSeries, LabelledModel
+from calib.commands.calibration import find_models, results
+from calib.commands.context import Context
+from calib.warehouse.columns import SERIES, SHAPE_COLUMNS, SHAPE_KEY, TEXT, conform
+from calib.warehouse.operations import FAMILIES, work
 
 LEFT_OUT = {"faults", "mi300x_sdpa"}
 FOREST_TRAINING_SHARE = 0.9
@@ -70,7 +72,7 @@ def with_baselines(series: FittedSeries, held_out: pl.DataFrame) -> pl.DataFrame
 
 def by_operation(warehouse: calib.Warehouse, models: ModelSet) -> Iterator[dict]:
     """A row pools the held-out shapes of all its dtypes, and of all its collectives or memory-bound operators."""
-    parts = warehouse._held_out().partition_by(SERIES, as_dict=True)
+    parts = results(Context.at(warehouse.path), "held_out", None).partition_by(SERIES, as_dict=True)
     rows: dict[tuple[str, ...], list[pl.DataFrame]] = {}
     for series in models.series:
         held_out = parts.get(tuple(getattr(series, name) for name in SERIES))
@@ -167,7 +169,7 @@ def generations(warehouse: calib.Warehouse, _: ModelSet) -> Iterator[dict]:
 
 def training_sized_collectives(warehouse: calib.Warehouse, models: ModelSet) -> Iterator[dict]:
     nvlink = [device.id for device in models.catalogue.devices.values() if device.link == "nvlink"]
-    rows = warehouse._held_out().filter(
+    rows = results(Context.at(warehouse.path), "held_out", None).filter(
         pl.col("cluster").is_not_null(), pl.col("bytes").is_between(*TRAINING_BYTES), pl.col("device").is_in(nvlink)
     )
     one_site = pl.col("cluster").str.contains("abhivijay96")
@@ -201,7 +203,7 @@ def main() -> None:
         warehouse = calib.open(arguments.db or Path(scratch) / "calib.duckdb")
         ingest(warehouse, arguments.corpus)
         warehouse.fit()
-        models = warehouse._model_set()
+        models = find_models(Context.at(warehouse.path))
         for name in arguments.only or TABLES:
             table = markdown(list(TABLES[name](warehouse, models)))
             print(f"{name}\n\n{table}\n", flush=True)

@@ -15,10 +15,10 @@ from pathlib import Path
 import polars as pl
 
 import calib
-from forecast.architecture import Architecture, Mlp
-from measure.catalogue import Configuration
-from measure.machine import Machine, find_machine
-from measure.training import Trainer
+from calib.forecast.architecture import Architecture, Mlp
+from calib.measure.catalogue import Configuration
+from calib.measure.machine import Machine, find_machine
+from calib.measure.training import Trainer
 
 ROUNDS_EACH_SIDE, STEPS_A_ROUND = 2, 3
 

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from packaging.version import Version
 
-from warehouse.columns import SHAPE_COLUMNS
-from warehouse.operations import memory_bytes, work
+from calib.warehouse.columns import SHAPE_COLUMNS
+from calib.warehouse.operations import memory_bytes, work
 
 TREES = 20
 

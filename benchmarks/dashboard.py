@@ -21,7 +21,7 @@ VIEWS = ("series", "changes", "hardware", "runs", "steps", "inventory")
 QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
 PEER = """
 import pathlib, sys, holoviews, numpy
-from dashboards.export import standalone_html
+from calib.dashboards.export import standalone_html
 points = holoviews.Points(numpy.random.default_rng(0).random((1000, 2)))
 pathlib.Path(sys.argv[1]).write_text(standalone_html(points, "peer"), encoding="utf-8")
 """
@@ -32,9 +32,10 @@ def write_larger(warehouse: Path, page: Path) -> int:
     """Write the page of ten times the series, and return their count."""
     import polars as pl
 
-    import calib
-    from dashboards.contents import FRAMES
-    from dashboards.page import as_html
+    from calib.commands.contents import contents_of
+    from calib.commands.context import Context
+    from calib.dashboards.contents import FRAMES
+    from calib.dashboards.page import as_html
 
     def repeated(frame: pl.DataFrame) -> pl.DataFrame:
         if "cluster" not in frame.columns:
@@ -42,7 +43,7 @@ def write_larger(warehouse: Path, page: Path) -> int:
         names = (pl.concat_str("cluster", pl.lit(f"copy{copy}"), ignore_nulls=True) for copy in range(COPIES))
         return pl.concat(frame.with_columns(cluster=name) for name in names)
 
-    contents = calib.open(warehouse)._contents()
+    contents = contents_of(Context.at(warehouse))
     loaders = {name: repeated(contents[name]).clone for name in FRAMES if "op" in FRAMES[name]}
     larger = dataclasses.replace(contents, loaders={**contents.loaders, **loaders})
     page.write_text(as_html(larger), encoding="utf-8")

@@ -14,7 +14,7 @@ from cost_data import TREES, corpus_parser, forest_us, latest_aiconfigurator_tab
 from timing import timed_calib
 
 import calib
-from warehouse.columns import SERIES, SHAPE_COLUMNS
+from calib.warehouse.columns import SERIES, SHAPE_COLUMNS
 
 PREDICTED_SHAPES = 100_000
 

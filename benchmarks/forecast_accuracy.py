@@ -17,19 +17,19 @@ import polars as pl
 from timing import timed_calib
 
 import calib
-from calibrate.accuracy import summarise
-from calibrate.model_set import ModelSet
-from forecast.correction import learn_corrections
-from forecast.costs import peak_tflops
-from forecast.defaults import resolve_plans
-from forecast.forecaster import Forecaster
-from forecast.job import ATTENTION_FLOPS, FLOPS_PER_PARAM
-from forecast.memory import activations_gib, state_gib, usable_gib
-from forecast.plans import Floats, Plans
-from forecast.scenario import Training
-from ingest.reading import ReadOptions
-from ingest.tables import read_runs
-from warehouse.devices import built_in_catalogue
+from calib.calibrate.accuracy import summarise
+from calib.calibrate.model_set import ModelSet
+from calib.forecast.correction import learn_corrections
+from calib.forecast.costs import peak_tflops
+from calib.forecast.defaults import resolve_plans
+from calib.forecast.forecaster import Forecaster
+from calib.forecast.job import ATTENTION_FLOPS, FLOPS_PER_PARAM
+from calib.forecast.memory import activations_gib, state_gib, usable_gib
+from calib.forecast.plans import Floats, Plans
+from calib.forecast.scenario import Training
+from calib.ingest.reading import ReadOptions
+from calib.ingest.tables import read_runs
+from calib.warehouse.devices import built_in_catalogue
 
 CATALOGUE = built_in_catalogue()
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"

@@ -10,7 +10,7 @@ import polars as pl
 from cost_data import corpus_parser
 
 import calib
-from warehouse.devices import built_in_catalogue
+from calib.warehouse.devices import built_in_catalogue
 
 DEVICES = ("h100", "mi300x")
 SHAPED_US = "select sum(time_us) from measurements where memory_bytes is not null"

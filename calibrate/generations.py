@@ -10,9 +10,10 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy.special import ndtr, stdtrit
 
-from warehouse.columns import REAL, TEXT, WHOLE, Schema
-from warehouse.devices import UNNAMED_PREFIX, Catalogue, Device
-from warehouse.operations import FAMILIES, SHAPES, Family, flops, link_bytes, memory_bytes, work
+from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema
+from calib.warehouse.devices import UNNAMED_PREFIX, Catalogue, Device
+from calib.warehouse.operations import FAMILIES, flops, link_bytes, memory_bytes, work
+from calib.warehouse.shapes import SHAPES, Family
 
 SIZES = ("small", "medium", "large")
 ALL_SIZES = "all"

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from calibrate.models.model import INTERVAL_SIDES, Prediction
-from calibrate.models.physics import Indices
-from calibrate.prediction.borrowing import (
+from calib.calibrate.models.model import INTERVAL_SIDES, Prediction
+from calib.calibrate.models.physics import Indices
+from calib.calibrate.prediction.borrowing import (
     FEW_SHAPES,
     NORMAL_REACH,
     OTHER_OP_LOG_SD,
@@ -19,10 +19,10 @@ from calibrate.prediction.borrowing import (
     has_datasheet,
     on_another_network,
 )
-from calibrate.prediction.document import FORMAT, Document, decode_document, format_version
-from calibrate.prediction.requests import Faulty, read_requests
-from calibrate.prediction.selection import (
-    Request,
+from calib.calibrate.prediction.document import FORMAT, Document, decode_document, format_version
+from calib.calibrate.prediction.requests import Faulty, read_requests
+from calib.calibrate.prediction.selection import (
+    SeriesQuery,
     closest,
     describe_choice,
     describe_guessed_link,
@@ -30,9 +30,9 @@ from calibrate.prediction.selection import (
     share_out,
     stand_ins,
 )
-from calibrate.prediction.series import FittedSeries, LabelledModel, series_of
-from warehouse.columns import TEXT
-from warehouse.devices import Catalogue
+from calib.calibrate.prediction.series import FittedSeries, LabelledModel, series_of
+from calib.warehouse.columns import TEXT
+from calib.warehouse.devices import Catalogue
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ class ModelSet:
         self, op: str, dtype: str | None, device: str, cluster: str | None = None, framework: str | None = None
     ) -> FittedSeries | None:
         """The best-supported series of an operation on this very device, by stored names."""
-        request = Request(op, dtype, device, cluster, framework)
+        request = SeriesQuery(op, dtype, device, cluster, framework)
         found = self._own(request, true_costs=True) or self._own(request, true_costs=False)
         return found[0] if found else None
 
@@ -102,11 +102,11 @@ class ModelSet:
         replaced = {answer.name for answer in answers}
         return pl.DataFrame([*(column for column in table if column.name not in replaced), *answers])
 
-    def _on_device(self, request: Request, *, true_costs: bool) -> list[FittedSeries]:
+    def _on_device(self, request: SeriesQuery, *, true_costs: bool) -> list[FittedSeries]:
         here = (each for each in self.series if each.device == request.device and each.is_true_cost == true_costs)
         return [series for series in here if request.accepts_labels(series)]
 
-    def _own(self, request: Request, *, true_costs: bool) -> list[FittedSeries]:
+    def _own(self, request: SeriesQuery, *, true_costs: bool) -> list[FittedSeries]:
         """The device's series that may answer, in order of preference."""
         pool = self._on_device(request, true_costs=true_costs)
         nearest = closest(request, pool)
@@ -114,12 +114,12 @@ class ModelSet:
             return nearest + stand_ins(request, pool)
         return nearest
 
-    def _answer(self, request: Request, shapes: pl.DataFrame) -> Iterator[_Answer]:
+    def _answer(self, request: SeriesQuery, shapes: pl.DataFrame) -> Iterator[_Answer]:
         """From the device's true costs; else from other devices' true costs; else from its inexact times."""
         everything = np.arange(len(shapes))
         candidates = self._own(request, true_costs=True)
         # If another place has measured this on the device, the label is more likely mistyped than new.
-        if not (candidates or self._own(Request(request.op, request.dtype, request.device), true_costs=True)):
+        if not (candidates or self._own(SeriesQuery(request.op, request.dtype, request.device), true_costs=True)):
             candidates = other_streams(request, self._on_device(request, true_costs=True))
             if not candidates and (lenders := find_lenders(request, self.series, self.catalogue)):
                 basis = f"not measured on {request.device}: borrowed from {lenders.names}, scaled by the datasheets"
@@ -140,20 +140,20 @@ class ModelSet:
                     part, *self._from_series(request, series, shapes if len(part) == len(shapes) else shapes[part])
                 )
 
-    def _from_series(self, request: Request, series: FittedSeries, shapes: pl.DataFrame) -> tuple[Prediction, str]:
+    def _from_series(self, request: SeriesQuery, series: FittedSeries, shapes: pl.DataFrame) -> tuple[Prediction, str]:
         prediction, basis = series.model.predict(shapes), describe_choice(request, series)
         if series.model.on_unmeasured_link(shapes).any():
             return prediction, f"{basis}; {describe_guessed_link(series)}"
         if series.model.family == "memory" and series.op != request.op:
             return prediction.doubted(NORMAL_REACH * OTHER_OP_LOG_SD), basis
         if len(series.model.time_us) < FEW_SHAPES and series.is_true_cost and not prediction.measured.all():
-            lenders = find_lenders(Request(request.op, series.dtype, request.device), self.series, self.catalogue)
+            lenders = find_lenders(SeriesQuery(request.op, series.dtype, request.device), self.series, self.catalogue)
             if lenders:
                 basis += f"; few shapes, so unmeasured ones are partly borrowed from {lenders.names}"
                 return blend(prediction, series, lenders, shapes), basis
         return prediction, basis
 
-    def _why_not(self, request: Request) -> str:
+    def _why_not(self, request: SeriesQuery) -> str:
         wanted = f"no model of {' '.join(filter(None, (request.op, request.dtype)))} on {request.device}"
         others = closest(request, [series for series in self.series if series.device == request.device])
         if others:

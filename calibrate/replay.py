@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from calibrate.steps_operators import Predictor
-from warehouse.columns import SHAPE_KEY, TEXT
-from warehouse.operations import COLLECTIVES
+from calib.calibrate.steps_operators import Predictor
+from calib.warehouse.columns import SHAPE_KEY, TEXT
+from calib.warehouse.operations import COLLECTIVES
 
 TIMES = ("predicted_us", "low_us", "high_us")
 NO_SHAPE = "the trace gives no shape for it"

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from calibrate.accuracy import LEAST_FOR_INTERVALS, median_interval
-from warehouse.columns import REAL, RUN_COLUMNS, TEXT, WHOLE
-from warehouse.errors import CalibError
-from warehouse.runs import CAMPAIGN_RATES, RESULTS
+from calib.calibrate.accuracy import LEAST_FOR_INTERVALS, median_interval
+from calib.warehouse.columns import REAL, TEXT, WHOLE
+from calib.warehouse.errors import CalibError
+from calib.warehouse.runs import CAMPAIGN_RATES, RESULTS, RUN_COLUMNS
 
 STATISTICS = {"metric": TEXT, "runs": WHOLE, **dict.fromkeys(("q1", "median", "q3", "median_low", "median_high"), REAL)}
 CAMPAIGN_COSTS = ("validationSeconds", "sessionSeconds", "peakGiB")

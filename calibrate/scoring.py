@@ -6,12 +6,12 @@ from difflib import get_close_matches
 
 import polars as pl
 
-from calibrate.accuracy import Accuracy, summarise
-from calibrate.prediction.requests import stored_names
-from warehouse.columns import REAL, SERIES, SHAPE_KEY, TEXT, WHOLE
-from warehouse.devices import Catalogue
-from warehouse.errors import InputError
-from warehouse.operations import FAMILIES
+from calib.calibrate.accuracy import Accuracy, summarise
+from calib.calibrate.prediction.requests import stored_names
+from calib.warehouse.columns import REAL, SERIES, SHAPE_KEY, TEXT, WHOLE
+from calib.warehouse.devices import Catalogue
+from calib.warehouse.errors import InputError
+from calib.warehouse.operations import FAMILIES
 
 KNOWN_OPS = (*FAMILIES, "training_step")
 MOST_NAMED = 5

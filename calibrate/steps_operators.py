@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import polars as pl
 
-from warehouse.columns import REAL, SHAPE_KEY
+from calib.warehouse.columns import REAL, SHAPE_KEY
 
 Predictor = Callable[[pl.DataFrame], pl.DataFrame]
 

@@ -6,8 +6,8 @@ from datetime import datetime
 
 import polars as pl
 
-from warehouse.columns import FLAG, MOMENT, REAL, SERIES, SHAPE_COLUMNS, TEXT, WHOLE, Schema, conform
-from warehouse.devices import Catalogue
+from calib.warehouse.columns import FLAG, MOMENT, REAL, SERIES, SHAPE_COLUMNS, TEXT, WHOLE, Schema, conform
+from calib.warehouse.devices import Catalogue
 
 RUN_OP = "training_step"
 

@@ -15,7 +15,7 @@ from bokeh.embed import json_item
 from bokeh.models import FixedTicker, HoverTool, NoOverlap
 from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 
-from dashboards.theme import FAINT, FONT, MUTED, log_ticker, plain_text, styled, tick_formatter
+from calib.dashboards.theme import FAINT, FONT, MUTED, log_ticker, plain_text, styled, tick_formatter
 
 X, Y = 0, 1
 HEIGHT_PX, ROW_PX, AXIS_PX = 380, 25, 120  # in a notebook; the page sizes its own plots

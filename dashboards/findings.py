@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import polars as pl
 
-from dashboards.contents import RUN_OP, Contents, series_name
-from dashboards.sheets.history import changes
+from calib.dashboards.contents import RUN_OP, Contents, series_name
+from calib.dashboards.sheets.history import changes
 
 GOOD_MAPE = 10.0
 WELL_SUPPORTED_SHAPES = 20  # the error of fewer shapes may be chance, so the worst series with more is named too

@@ -10,19 +10,19 @@ import msgspec
 import polars as pl
 from markupsafe import Markup
 
-from dashboards.charts import CHARTS
-from dashboards.contents import Contents
-from dashboards.export import fill
-from dashboards.figures import NOBODY, Chart, Layer, template
-from dashboards.findings import findings
-from dashboards.plots import device_looks
-from dashboards.sheets import SHEETS
-from dashboards.sheets.inventory import common_folder
-from dashboards.sheets.models import WORST_SHAPES
-from dashboards.summary import colophon
-from dashboards.theme import asset
-from warehouse.columns import REAL
-from warehouse.operations import FAMILIES
+from calib.dashboards.charts import CHARTS
+from calib.dashboards.contents import Contents
+from calib.dashboards.export import fill
+from calib.dashboards.figures import NOBODY, Chart, Layer, template
+from calib.dashboards.findings import findings
+from calib.dashboards.plots import device_looks
+from calib.dashboards.sheets import SHEETS
+from calib.dashboards.sheets.inventory import common_folder
+from calib.dashboards.sheets.models import WORST_SHAPES
+from calib.dashboards.summary import colophon
+from calib.dashboards.theme import asset
+from calib.warehouse.columns import REAL
+from calib.warehouse.operations import FAMILIES
 
 _VIEWS = ("trust", "series", "changes", "hardware", "runs", "steps", "inventory")
 _SCRIPTS = ("data", "parts", "table", "chart", *(f"views/{view}" for view in _VIEWS), "app")

@@ -5,12 +5,12 @@ from typing import Any
 
 import polars as pl
 
-from dashboards.charts import CHARTS
-from dashboards.contents import Contents
-from dashboards.figures import Looks, plot
-from dashboards.sheets import SHEETS
-from dashboards.theme import device_colours, device_markers
-from warehouse.errors import CalibError
+from calib.dashboards.charts import CHARTS
+from calib.dashboards.contents import Contents
+from calib.dashboards.figures import Looks, plot
+from calib.dashboards.sheets import SHEETS
+from calib.dashboards.theme import device_colours, device_markers
+from calib.warehouse.errors import CalibError
 
 
 def device_looks(contents: Contents) -> Looks:

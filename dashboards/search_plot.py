@@ -3,8 +3,8 @@
 import holoviews as hv
 import polars as pl
 
-from dashboards.export import standalone_html
-from dashboards.theme import ACCENT, ALERT, FAINT, INK, styled, tick_formatter
+from calib.dashboards.export import standalone_html
+from calib.dashboards.theme import ACCENT, ALERT, FAINT, INK, styled, tick_formatter
 
 HEIGHT = 520
 _MARKS = {"fastest": ("triangle", ALERT), "cheapest": ("diamond", INK)}

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Sequence
 
-from dashboards.contents import Contents
-from dashboards.findings import Finding, counted, findings, waiting_ids
-from dashboards.sheets.history import changes
+from calib.dashboards.contents import Contents
+from calib.dashboards.findings import Finding, counted, findings, waiting_ids
+from calib.dashboards.sheets.history import changes
 
 FORMAT_VERSION = 1
 MOST_OF_A_KIND = 8  # sentences: a chat message has room for a few thousand characters

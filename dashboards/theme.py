@@ -29,7 +29,7 @@ if hv.Store.current_backend not in hv.Store.renderers:  # a notebook's own choic
 
 def asset(name: str) -> str:
     """The text of a file in `assets/`."""
-    return files("dashboards").joinpath("assets", *name.split("/")).read_text(encoding="utf-8")
+    return files("calib.dashboards").joinpath("assets", *name.split("/")).read_text(encoding="utf-8")
 
 
 def device_colours(devices: Iterable[str]) -> dict[str, str]:

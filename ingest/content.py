@@ -9,7 +9,7 @@ from typing import IO
 import xxhash
 from isal import igzip, igzip_lib
 
-from warehouse.errors import InputError
+from calib.warehouse.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
 HEAD_BYTES = 1 << 20

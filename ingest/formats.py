@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Protocol
 
-from ingest import nccl, tables, trace
-from ingest.content import Content
-from ingest.reading import Reading, ReadOptions
-from warehouse.errors import InputError, UnknownFormatError
+from calib.ingest import nccl, tables, trace
+from calib.ingest.content import Content
+from calib.ingest.reading import Reading, ReadOptions
+from calib.warehouse.errors import InputError, UnknownFormatError
 
 
 class Reader(Protocol):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from ingest.spool import Table
+from calib.ingest.spool import Table
 
 Kind = Literal["pytorch_trace", "nccl_tests", "op_table", "run_table"]
 

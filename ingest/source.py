@@ -10,15 +10,16 @@ from typing import Any
 import polars as pl
 import xxhash
 
-from ingest.content import Content
-from ingest.labels import Labels, date_in_path
-from ingest.reading import Reading
-from ingest.spool import Table, batches_of, table_of
-from warehouse import operations
-from warehouse.columns import LABEL_COLUMNS, MEASUREMENT_COLUMNS, SHAPE_COLUMNS, TEXT, conform
-from warehouse.devices import UNNAMED_PREFIX, Catalogue, names_a_part
+from calib.ingest.content import Content
+from calib.ingest.labels import Labels, date_in_path
+from calib.ingest.reading import Reading
+from calib.ingest.spool import Table, batches_of, table_of
+from calib.warehouse import operations
+from calib.warehouse.columns import LABEL_COLUMNS, MEASUREMENT_COLUMNS, TEXT, conform
+from calib.warehouse.devices import UNNAMED_PREFIX, Catalogue, names_a_part
+from calib.warehouse.shapes import DIMENSIONS
 
-_DIMENSIONS = [column for column in SHAPE_COLUMNS if column not in ("causal", "window")]
+_SIZES = [name for name, column in DIMENSIONS.items() if not (column.is_flag or column.optional)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Circumstances:
+class SourceContext:
     """What is known about a file from outside it."""
 
     labels: Labels
@@ -40,7 +41,7 @@ class Circumstances:
     inherited: Mapping[str, str | None] = field(default_factory=dict)  # labels of the shorter file that this continues
 
 
-def settle(reading: Reading, content: Content, known: Circumstances) -> Source:
+def settle(reading: Reading, content: Content, known: SourceContext) -> Source:
     """Combine what a file says with what the user and its path say."""
     digest, content_bytes = content.identity()
     name, spelt_in = ("runs", "gpu") if reading.kind == "run_table" else ("measurements", "device")
@@ -136,7 +137,7 @@ def _derived() -> tuple[pl.Expr, ...]:
     unfit = (
         pl.when(~(time_us.is_finite() & (time_us > 0)).fill_null(False))
         .then(pl.lit("no positive time"))
-        .when(pl.min_horizontal(_DIMENSIONS) <= 0)
+        .when(pl.min_horizontal(_SIZES) <= 0)
         .then(pl.lit("no work: a dimension is 0"))
         .when(pl.col("ranks") == 1)
         .then(pl.lit("one rank: nothing is sent"))

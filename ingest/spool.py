@@ -12,7 +12,7 @@ from uuid import uuid4
 
 import polars as pl
 
-MEMORY_BYTES = 32 << 20  # of one shelf, and of one finished table
+MEMORY_BYTES = 32 << 20  # of one spill, and of one finished table
 SLICE_ROWS = 1 << 18
 LAST_EDGE = 2**63 - 1
 
@@ -21,7 +21,7 @@ _SAMPLES_PER_SLICE = 256
 Table = pl.DataFrame | Path  # the path of an Arrow IPC stream
 
 
-class Shelf(ExitStack):
+class SpillStore(ExitStack):
     """Keeps frames while it is open: the first in memory, the rest in a file that has no name."""
 
     def __init__(self, scratch: Path) -> None:
@@ -51,8 +51,8 @@ class Shelf(ExitStack):
 class Spool:
     """The batches of one table, in order. It needs one batch, if only an empty one, to have columns."""
 
-    def __init__(self, shelf: Shelf, batches: Iterable[pl.DataFrame] = ()) -> None:
-        self.shelf = shelf
+    def __init__(self, spill: SpillStore, batches: Iterable[pl.DataFrame] = ()) -> None:
+        self.spill = spill
         self.rows = 0
         self._fetchers: list[Callable[[], pl.DataFrame]] = []
         for batch in batches:
@@ -63,12 +63,12 @@ class Spool:
 
     def append(self, batch: pl.DataFrame) -> None:
         """Add rows at the end."""
-        self._fetchers.append(self.shelf.keep(batch))
+        self._fetchers.append(self.spill.keep(batch))
         self.rows += len(batch)
 
     def followed_by(self, batches: Iterable[pl.DataFrame]) -> "Spool":
         """A longer spool, which shares this one's batches."""
-        longer = Spool(self.shelf, batches)
+        longer = Spool(self.spill, batches)
         longer._fetchers[:0] = self._fetchers
         longer.rows += self.rows
         return longer
@@ -80,7 +80,7 @@ class Spool:
     def split(self, key: pl.Expr, edges: pl.Series) -> list["Spool"]:
         """The rows whose key is below the first edge, those below the second, and so on, and last the rest."""
         nothing = next(iter(self)).clear()
-        parts = [Spool(self.shelf, [nothing]) for _ in range(len(edges) + 1)]
+        parts = [Spool(self.spill, [nothing]) for _ in range(len(edges) + 1)]
         for batch in self:
             numbered = batch.with_columns(_part=edges.search_sorted(batch.select(key).to_series(), side="right"))
             for (part,), rows in numbered.partition_by("_part", as_dict=True, include_key=False).items():

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from forecast.architecture import Architecture
-from measure.catalogue import Configuration
-from measure.machine import find_machine
-from measure.training import Trainer
+from calib.forecast.architecture import Architecture
+from calib.measure.catalogue import Configuration
+from calib.measure.machine import find_machine
+from calib.measure.training import Trainer
 
 PATH = Path(__file__).parents[1] / "sample_traces" / "cpu" / "transformer.json.gz"
 STEPS = 5

@@ -6,8 +6,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from calib.api.drifting import Drifting
-from calib.api.ingesting import Ingesting
+from calib import Warehouse
 from scripts.samples import synthetic_files
 
 SAMPLES = Path(__file__).parents[1] / "sample_traces"
@@ -24,7 +23,7 @@ def text_of(path):
 @pytest.fixture(scope="module")
 def ingested(tmp_path_factory):
     path = tmp_path_factory.mktemp("samples") / "calib.duckdb"
-    return path, Ingesting(path).ingest(SAMPLES, jobs=1)
+    return path, Warehouse(path).ingest(SAMPLES, jobs=1)
 
 
 def test_the_script_reproduces_the_synthetic_files():
@@ -53,7 +52,7 @@ def test_every_sample_lands_with_no_warning(ingested):
 
 def test_drift_finds_the_planted_regression_and_nothing_else(ingested):
     path, _ = ingested
-    (change,) = Drifting(path).drift().filter(pl.col("verdict") != "stable").to_dicts()
+    (change,) = Warehouse(path).drift().filter(pl.col("verdict") != "stable").to_dicts()
     assert (change["op"], change["device"], change["verdict"]) == ("all_reduce", "h100_sxm", "drift")
     assert change["week"] == date.fromisocalendar(2026, 51, 1)
     assert change["ratio_low"] < 1.18 < change["ratio_high"]

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from warehouse.dtypes import describe_dtype
-from warehouse.errors import InputError
+from calib.warehouse.dtypes import describe_dtype
+from calib.warehouse.errors import InputError
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -91,5 +91,5 @@ class Catalogue:
 @cache
 def built_in_catalogue() -> Catalogue:
     """The devices that calib ships with."""
-    entries = tomllib.loads(files("warehouse").joinpath("devices.toml").read_text(encoding="utf-8"))
+    entries = tomllib.loads(files("calib.warehouse").joinpath("devices.toml").read_text(encoding="utf-8"))
     return Catalogue({}).extended(entries, "devices.toml")

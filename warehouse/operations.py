@@ -1,13 +1,11 @@
-"""One definition per operation: its shape columns, FLOPs and bytes."""
+"""The operations, with their FLOPs and bytes."""
 
 import re
-from typing import Literal
 
 import polars as pl
 
-from warehouse.dtypes import ASSUMED_DTYPE, CACHE_SEPARATOR, DTYPES
-
-Family = Literal["gemm", "attention", "collective", "convolution", "memory"]
+from calib.warehouse.dtypes import ASSUMED_DTYPE, CACHE_SEPARATOR, DTYPES
+from calib.warehouse.shapes import DIMENSIONS, Family
 
 COLLECTIVES = (
     "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter", "send_recv",
@@ -25,18 +23,6 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(COLLECTIVES, "collective"),
     **dict.fromkeys(MEMORY_BOUND, "memory"),
 }
-
-SHAPES: dict[Family, tuple[str, ...]] = {
-    "gemm": ("m", "n", "k", "batch"),
-    "attention": ("batch", "heads", "kv_heads", "seq_q", "seq_kv", "head_dim", "causal", "window"),
-    "collective": ("bytes", "ranks", "nodes"),
-    # The implicit GEMM: output positions, output channels and inputs to one output, all per group. `batch` is the
-    # groups (backward: times the gradients computed), and `bytes` the tensors read and written.
-    "convolution": ("m", "n", "k", "batch", "bytes"),
-    # Bytes read and written. Operators that move the same bytes take different times, so the name is part of the shape.
-    "memory": ("operator", "bytes"),
-}
-OPTIONAL_SHAPE_COLUMNS = ("window", "operator", "nodes")
 
 # FlashAttention's backward pass has five matrix products to the forward pass's two, and touches each tensor twice.
 ATTENTION_BACKWARD_FLOPS = 2.5
@@ -135,7 +121,6 @@ def work() -> pl.Expr:
 
 def describe_shape() -> pl.Expr:
     """A row's shape as text, such as `m=512 n=4096 k=4096`."""
-    columns = dict.fromkeys(column for shape in SHAPES.values() for column in shape if column != "operator")
-    parts = [pl.format(f"{column}={{}}", column) for column in columns if column != "causal"]
+    parts = [pl.format(f"{name}={{}}", name) for name, column in DIMENSIONS.items() if not column.is_flag]
     name, causal = pl.when(in_family("memory")).then("operator"), pl.when("causal").then(pl.lit("causal"))
     return pl.concat_str(name, *parts, causal, separator=" ", ignore_nulls=True).alias("shape")

@@ -1,4 +1,23 @@
-"""What a training run measures."""
+"""The columns of a training run."""
+
+from calib.warehouse.columns import FLAG, REAL, TEXT, WHOLE, Schema
+
+RUN_COLUMNS: Schema = {
+    "run_id": TEXT,
+    "status": TEXT,
+    "model": TEXT,
+    **dict.fromkeys(("n_params", "n_layers", "d_model", "n_heads", "n_kv_heads", "d_ff"), WHOLE),
+    "mlp": TEXT,
+    "vocab_size": WHOLE,
+    "tied_embeddings": FLAG,
+    **dict.fromkeys(("seq_len", "micro_batch", "local_batch", "global_batch", "grad_accum"), WHOLE),
+    "gpu": TEXT,
+    **dict.fromkeys(("n_gpus", "gpus_per_node", "dp", "tp", "pp", "cp", "pp_interleave", "zero_stage"), WHOLE),
+    **dict.fromkeys(("pp_schedule", "sharding", "recompute", "precision", "attention_kernel"), TEXT),
+    **dict.fromkeys(("sequence_parallel", "compile"), FLAG),
+    "network_gbit_per_gpu": REAL,
+    **dict.fromkeys(("tokens_per_s", "tokens_per_s_per_gpu", "step_time_s", "mfu_pct", "hfu_pct"), REAL),
+}
 
 # One measurement in five forms: none of them may be used to predict another.
 RESULTS = ("tokens_per_s", "tokens_per_s_per_gpu", "step_time_s", "mfu_pct", "hfu_pct")

@@ -7,8 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from calibrate.drift.periods import change_id, week_label
-from warehouse.columns import SERIES, TEXT, WHOLE, Schema
+from calib.calibrate.drift.periods import change_id, week_label
+from calib.warehouse.columns import SERIES, TEXT, WHOLE, Schema
 
 LEAST_ARRIVALS = 3
 RECENT_ARRIVALS = 9

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from calibrate.drift.hosts import Screening
-from calibrate.drift.periods import RUN_OP, Indices, Period, shape_names
-from calibrate.drift.ratios import BUSIEST, CONFIGURATION, LEAST_CALLS, LEAST_SHAPES, Band
-from calibrate.drift.verdicts import INTERVAL_DEVIATIONS, Decision, Trial
+from calib.calibrate.drift.hosts import Screening
+from calib.calibrate.drift.periods import RUN_OP, Indices, Period, shape_names
+from calib.calibrate.drift.ratios import BUSIEST, CONFIGURATION, LEAST_CALLS, LEAST_SHAPES, Band
+from calib.calibrate.drift.verdicts import INTERVAL_DEVIATIONS, Decision, Trial
 
 NAMED_SHAPES = 3
 NAMED_HOSTS = 6

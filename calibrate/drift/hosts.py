@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibrate.drift.memory import Memory
-from calibrate.drift.periods import MEDIAN_VARIANCE, Array, Period, Records, match_shapes, robust_sd, runs_of_keys
-from calibrate.drift.tracks import Baseline
-from warehouse.columns import SHAPE_COLUMNS
+from calib.calibrate.drift.memory import SeriesState
+from calib.calibrate.drift.periods import MEDIAN_VARIANCE, Array, Period, Records, match_shapes, robust_sd, runs_of_keys
+from calib.calibrate.drift.tracks import Baseline
+from calib.warehouse.columns import SHAPE_COLUMNS
 
 SLOW_DEVIATIONS = 4.0  # by chance, one test in 30,000
 LEAST_HOST_SD = 0.015  # healthy hosts differ by about this much
@@ -37,7 +37,7 @@ class _Team:
     variances: Array
 
 
-def screen(period: Period, baseline: Baseline, memory: Memory, margin: float, weekly_sd: float) -> Screening:
+def screen(period: Period, baseline: Baseline, memory: SeriesState, margin: float, weekly_sd: float) -> Screening:
     """Compare each set of hosts with its peers on the same shapes. `margin` is a fraction."""
     watched = memory.suspects | memory.accepted_hosts
     if len(period.hosts) < 2 and not any(hosts & watched for hosts in period.hosts.values()):

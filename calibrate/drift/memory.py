@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 from isal import isal_zlib
 
-from calibrate.drift.periods import RUN_OP, Records, Series, match_shapes, shape_frame
-from calibrate.drift.tracks import AMPLE_SHAPES, KNOWN, Track, by_key, fitted_calls, rescaled, typical_us
-from warehouse.columns import SERIES, TEXT
+from calib.calibrate.drift.periods import RUN_OP, Records, Series, match_shapes, shape_frame
+from calib.calibrate.drift.tracks import AMPLE_SHAPES, KNOWN, Track, by_key, fitted_calls, rescaled, typical_us
+from calib.warehouse.columns import SERIES, TEXT
 
 KEPT_MOVES = 52
 KEPT_VERSIONS = 8
@@ -26,7 +26,7 @@ class Move(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Memory:
+class SeriesState:
     """The last of `tracks` is that of the latest period. `moves` are by band."""
 
     series: Series
@@ -61,13 +61,13 @@ class Memory:
         return known
 
 
-def training_frame(memories: Iterable[Memory]) -> pl.DataFrame:
+def training_frame(memories: Iterable[SeriesState]) -> pl.DataFrame:
     """Each operation's current shapes with `time_us`, `calls`, `log_sd`, `version`, `source_id` and `rescaled`."""
     frames = [_training(memory) for memory in memories if memory.series.op != RUN_OP]
-    return pl.concat(frames or [_training(Memory(series=Series(*[""] * len(SERIES)), tracks=(Track(),))).clear()])
+    return pl.concat(frames or [_training(SeriesState(series=Series(*[""] * len(SERIES)), tracks=(Track(),))).clear()])
 
 
-def _training(memory: Memory) -> pl.DataFrame:
+def _training(memory: SeriesState) -> pl.DataFrame:
     known = memory.current()
     return shape_frame(known["shape"], memory.operators).select(
         *(pl.lit(label, TEXT).alias(name) for name, label in memory.series._asdict().items()),
@@ -81,15 +81,15 @@ def _training(memory: Memory) -> pl.DataFrame:
     )
 
 
-def pack(memory: Memory) -> bytes:
+def pack(memory: SeriesState) -> bytes:
     """A memory as plain data."""
     return isal_zlib.compress(msgspec.msgpack.encode(memory, enc_hook=np.ndarray.tobytes))
 
 
-def unpack(packed: bytes) -> Memory:
+def unpack(packed: bytes) -> SeriesState:
     """The memory that this release packed."""
 
     def records(_: type, content: Any) -> Records:
         return np.frombuffer(bytes(content), KNOWN)
 
-    return msgspec.msgpack.decode(isal_zlib.decompress(packed), type=Memory, dec_hook=records)
+    return msgspec.msgpack.decode(isal_zlib.decompress(packed), type=SeriesState, dec_hook=records)

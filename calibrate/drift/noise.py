@@ -7,9 +7,9 @@ from statistics import NormalDist, median_low
 
 import numpy as np
 
-from calibrate.drift.memory import Memory, Move
-from calibrate.drift.periods import Array, Series, robust_sd
-from calibrate.drift.ratios import WHOLE
+from calib.calibrate.drift.memory import Move, SeriesState
+from calib.calibrate.drift.periods import Array, Series, robust_sd
+from calib.calibrate.drift.ratios import WHOLE
 
 LEAST_WEEKLY_SD = 0.01
 LEAST_QUIET_MOVES = 4
@@ -30,7 +30,7 @@ class WeeklyNoise:
     The moves of `this_week` serve only series whose peers have no earlier ones.
     """
 
-    def __init__(self, memories: Iterable[Memory], this_week: Iterable[tuple[Series, Move]] = ()) -> None:
+    def __init__(self, memories: Iterable[SeriesState], this_week: Iterable[tuple[Series, Move]] = ()) -> None:
         sizes: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         moves = [(series, 0, move) for series, move in this_week]
         for memory in memories:
@@ -41,7 +41,7 @@ class WeeklyNoise:
                 sizes[series.op, series.timing][back].append(move.size)
         self._of_peers = {kind: sd for kind, weeks in sizes.items() if (sd := _peers_sd(weeks)) >= NOISY_PEERS_SD}
 
-    def sd(self, memory: Memory, band: str) -> float:
+    def sd(self, memory: SeriesState, band: str) -> float:
         """For one band of a series' shapes."""
         moves = _before_any_creep(memory.moves.get(band, ()))
         borrowed = self._of_peers.get((memory.series.op, memory.series.timing), 0.0)

@@ -12,8 +12,8 @@ import polars as pl
 from numpy.typing import NDArray
 from packaging.version import InvalidVersion, Version
 
-from warehouse.columns import SHAPE_COLUMNS, TEXT
-from warehouse.operations import describe_shape
+from calib.warehouse.columns import SHAPE_COLUMNS, TEXT
+from calib.warehouse.operations import describe_shape
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -10,13 +10,13 @@ import xxhash
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from calibrate.accuracy import summarise
-from calibrate.drift.memory import Memory
-from calibrate.drift.periods import RUN_OP, Array, Records, Series, series_frame
-from calibrate.drift.tracks import fitted_calls, typical_us
-from calibrate.drift.walk import Outcome
-from warehouse.devices import Catalogue, Device
-from warehouse.operations import COLLECTIVES
+from calib.calibrate.accuracy import summarise
+from calib.calibrate.drift.memory import SeriesState
+from calib.calibrate.drift.periods import RUN_OP, Array, Records, Series, series_frame
+from calib.calibrate.drift.tracks import fitted_calls, typical_us
+from calib.calibrate.drift.walk import JudgedPeriod
+from calib.warehouse.devices import Catalogue, Device
+from calib.warehouse.operations import COLLECTIVES
 
 MOST_SCORED = 3000
 TASK_REPLAYS, TASK_SHAPES = 64, 60_000  # about a second's work; less isn't worth a worker
@@ -60,7 +60,7 @@ class Replay:
         return xxhash.xxh3_128_hexdigest(repr((salt, self.device, self.seed, digests)).encode())
 
 
-def replay_of(outcome: Outcome, catalogue: Catalogue, seed: int) -> Replay | None:
+def replay_of(outcome: JudgedPeriod, catalogue: Catalogue, seed: int) -> Replay | None:
     """What scoring a period takes, if an operation's model came before it."""
     period, series, earlier = outcome.period, outcome.period.series, outcome.earlier
     if earlier is None or series.op == RUN_OP or not len(outcome.medians):
@@ -73,7 +73,7 @@ def replay_of(outcome: Outcome, catalogue: Catalogue, seed: int) -> Replay | Non
     return Replay(known, arrived, catalogue.resolve(series.device), seed)
 
 
-def _known(memory: Memory) -> _Timed:
+def _known(memory: SeriesState) -> _Timed:
     known = memory.current()
     return _Timed(memory.series, memory.operators, known["shape"], typical_us(known), fitted_calls(known))
 
@@ -92,7 +92,7 @@ def score_replays(replays: dict[str, Replay]) -> list[dict[str, Any]]:
     """The scores of replays that are given by fingerprint."""
     import scipy.linalg  # noqa: F401  (its own BLAS must be loaded to be limited)
 
-    from calibrate.models import CostModel, fit_model
+    from calib.calibrate.models import CostModel, fit_model
 
     models: dict[tuple[str, ...], CostModel] = {}
     scores = []

@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from calibrate.drift.periods import RUN_OP, Array, Indices, Period, Records, match_shapes, robust_sd
-from calibrate.drift.tracks import Baseline
-from calibrate.drift.unmatched import Expected, expect
-from warehouse.devices import Device
+from calib.calibrate.drift.periods import RUN_OP, Array, Indices, Period, Records, match_shapes, robust_sd
+from calib.calibrate.drift.tracks import Baseline
+from calib.calibrate.drift.unmatched import Expected, expect
+from calib.warehouse.devices import Device
 
 Method = Literal["shapes", "calls", "runs", "model", "too few"]
 

@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from calibrate.drift.verdicts import CHANGES
-from warehouse.columns import SERIES
+from calib.calibrate.drift.verdicts import CHANGES
+from calib.warehouse.columns import SERIES
 
 _INTERNAL = ("baseline_cost", "undated", "position", "replay")
 

@@ -3,8 +3,9 @@
 import msgspec
 import polars as pl
 
-from calibrate.drift.periods import RUN_OP
-from warehouse.columns import REAL, RUN_COLUMNS, SHAPE_COLUMNS, TEXT, conform
+from calib.calibrate.drift.periods import RUN_OP
+from calib.warehouse.columns import REAL, SHAPE_COLUMNS, TEXT, conform
+from calib.warehouse.runs import RUN_COLUMNS
 
 RUN_TIMING = "run"
 _NOT_SETTINGS = ("run_id", "status", "gpu", "tokens_per_s", "tokens_per_s_per_gpu", "step_time_s", "mfu_pct", "hfu_pct")

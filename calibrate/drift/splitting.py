@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from calibrate.drift.periods import ABSENT, READING, Period, Records, Series, version_order
-from warehouse.columns import SERIES, SHAPE_COLUMNS, SHAPE_KEY
-from warehouse.operations import in_family
+from calib.calibrate.drift.periods import ABSENT, READING, Period, Records, Series, version_order
+from calib.warehouse.columns import SERIES, SHAPE_COLUMNS, SHAPE_KEY
+from calib.warehouse.operations import in_family
 
 _NAMES = (*SERIES, "week", "version")
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import numpy as np
 
-from calibrate.drift.periods import SHAPE, Array, Period, Records, match_shapes
+from calib.calibrate.drift.periods import SHAPE, Array, Period, Records, match_shapes
 
 RECENT_PERIODS = 5  # a fit takes each shape's median over this many
 AMPLE_SHAPES = 5000  # older shapes add nothing to a fit that has this many newer ones

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrate.drift.periods import Array, Indices, Period, Records, series_frame
-from calibrate.drift.tracks import Baseline
-from warehouse.devices import Device
-from warehouse.operations import MEMORY_BOUND
+from calib.calibrate.drift.periods import Array, Indices, Period, Records, series_frame
+from calib.calibrate.drift.tracks import Baseline
+from calib.warehouse.devices import Device
+from calib.warehouse.operations import MEMORY_BOUND
 
 MOST_SHAPES = 1000  # on either side; with more, the week's own noise is all that is left
 USUAL_GAP_QUANTILE = 0.95
@@ -35,7 +35,7 @@ def expect(
     """Predict the new shapes that are like the baseline's. Elsewhere a model's bias would pass for a change."""
     if min(len(medians), len(baseline.known)) < least or _may_be_another_job(period):
         return None
-    from calibrate.models import fit_model, held_out_log_errors
+    from calib.calibrate.models import fit_model, held_out_log_errors
 
     # Records are in the order of a hash, so the first are a fair sample.
     before, before_us = baseline.known["shape"][:MOST_SHAPES], np.exp(baseline.log_us[:MOST_SHAPES])

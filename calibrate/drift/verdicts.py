@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Literal
 
-from calibrate.drift.hosts import Screening
-from calibrate.drift.memory import Move
-from calibrate.drift.periods import Period, Records
-from calibrate.drift.ratios import Band, Comparison
-from calibrate.drift.tracks import Baseline, Track
+from calib.calibrate.drift.hosts import Screening
+from calib.calibrate.drift.memory import Move
+from calib.calibrate.drift.periods import Period, Records
+from calib.calibrate.drift.ratios import Band, Comparison
+from calib.calibrate.drift.tracks import Baseline, Track
 
 Verdict = Literal["drift", "local", "suspect", "stable", "undecided"]
 

@@ -7,38 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from calibrate.drift.findings import finding, period_row, slow_from_the_start
-from calibrate.drift.hosts import readings_without, screen
-from calibrate.drift.memory import KEPT_MOVES, Memory
-from calibrate.drift.noise import WeeklyNoise
-from calibrate.drift.periods import Period, Records, Series, shape_medians
-from calibrate.drift.ratios import WHOLE, compare
-from calibrate.drift.tracks import Track, typical_us
-from calibrate.drift.verdicts import Decision, Test, Trial, decide, discoveries
-from warehouse.devices import Catalogue
+from calib.calibrate.drift.findings import finding, period_row, slow_from_the_start
+from calib.calibrate.drift.hosts import readings_without, screen
+from calib.calibrate.drift.memory import KEPT_MOVES, SeriesState
+from calib.calibrate.drift.noise import WeeklyNoise
+from calib.calibrate.drift.periods import Period, Records, Series, shape_medians
+from calib.calibrate.drift.ratios import WHOLE, compare
+from calib.calibrate.drift.tracks import Track, typical_us
+from calib.calibrate.drift.verdicts import Decision, Test, Trial, decide, discoveries
+from calib.warehouse.devices import Catalogue
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class JudgedPeriod:
     """A period's row of results and the shapes that count. A compared one has what was known of each series before."""
 
     period: Period
     row: dict[str, Any]
     medians: Records
-    earlier: Mapping[Series, Memory] | None = None
+    earlier: Mapping[Series, SeriesState] | None = None
 
 
 @dataclass(kw_only=True)
-class Walk:
+class DriftDetector:
     """Give it each week in order. `margin` is a fraction, and `accepted` holds the ids of accepted suspects."""
 
     margin: float
     catalogue: Catalogue
     seed: int = 0
     accepted: frozenset[str] = frozenset()
-    memories: dict[Series, Memory] = field(default_factory=dict)
+    memories: dict[Series, SeriesState] = field(default_factory=dict)
 
-    def week(self, periods: Iterable[Period]) -> list[Outcome]:
+    def week(self, periods: Iterable[Period]) -> list[JudgedPeriod]:
         """Judge a week's periods, given series by series with their versions in order."""
         last_week, noise, outcomes = dict(self.memories), WeeklyNoise(self.memories.values()), []
         p_values: list[float] = []
@@ -58,7 +58,9 @@ class Walk:
                 series = trial.period.series
                 decision = decide(trial, list(islice(significant, len(trial.tests))), self.margin)
                 earlier = last_week if series in last_week else last_step
-                outcomes.append(Outcome(trial.period, finding(trial, decision, self.margin), trial.medians, earlier))
+                outcomes.append(
+                    JudgedPeriod(trial.period, finding(trial, decision, self.margin), trial.medians, earlier)
+                )
                 self.memories[series] = _after(self.memories[series], trial, decision)
         return outcomes
 
@@ -83,9 +85,9 @@ class Walk:
             comparison=comparison,
         )
 
-    def _pass(self, period: Period, noise: WeeklyNoise) -> Outcome:
+    def _pass(self, period: Period, noise: WeeklyNoise) -> JudgedPeriod:
         """Take a period in without judging it."""
-        memory = self.memories.get(period.series) or Memory(series=period.series)
+        memory = self.memories.get(period.series) or SeriesState(series=period.series)
         track, medians = memory.track_before(period.version) or Track(), shape_medians(period.readings)
         hosts = frozenset[str]().union(*period.hosts.values())
         row = period_row(period, len(medians))
@@ -95,10 +97,12 @@ class Walk:
             memory = replace(memory, suspects=screening.slow)
             row |= {"baseline_cost": 1.0} | slow_from_the_start(period, screening)
         self.memories[period.series] = _including(memory, track, period, medians, hosts, track.regime_level.log_cost)
-        return Outcome(period, row, medians)
+        return JudgedPeriod(period, row, medians)
 
 
-def _with_tests(trials: list[Trial], last_week: Mapping[Series, Memory], own: Mapping[Series, Memory]) -> list[Trial]:
+def _with_tests(
+    trials: list[Trial], last_week: Mapping[Series, SeriesState], own: Mapping[Series, SeriesState]
+) -> list[Trial]:
     """Each trial's bands against their weekly noise, which all the trials together help to tell."""
     moves = [(trial.period.series, trial.move(band)) for trial in trials for band in trial.comparison.bands[:1]]
     noise = WeeklyNoise(last_week.values(), moves)
@@ -109,7 +113,7 @@ def _with_tests(trials: list[Trial], last_week: Mapping[Series, Memory], own: Ma
     return [replace(trial, tests=tests(trial)) for trial in trials]
 
 
-def _after(memory: Memory, trial: Trial, decision: Decision) -> Memory:
+def _after(memory: SeriesState, trial: Trial, decision: Decision) -> SeriesState:
     """A series' memory once a period has been judged."""
     track, comparison = trial.track, trial.comparison
     log_ratio = (comparison.log_ratio or 0.0) if trial.tests else 0.0
@@ -129,8 +133,8 @@ def _after(memory: Memory, trial: Trial, decision: Decision) -> Memory:
 
 
 def _including(
-    memory: Memory, track: Track, period: Period, medians: Records, hosts: frozenset[str], log_cost: float
-) -> Memory:
+    memory: SeriesState, track: Track, period: Period, medians: Records, hosts: frozenset[str], log_cost: float
+) -> SeriesState:
     own = track if track.version == period.version else track.forked()
     return replace(
         memory,
@@ -140,7 +144,7 @@ def _including(
     )
 
 
-def _watched_hosts(memory: Memory, trial: Trial, decision: Decision) -> tuple[frozenset[str], frozenset[str]]:
+def _watched_hosts(memory: SeriesState, trial: Trial, decision: Decision) -> tuple[frozenset[str], frozenset[str]]:
     """The hosts in doubt, and those that are known to be slow and accepted."""
     screening = trial.screening
     suspects = memory.suspects - screening.healthy

@@ -8,17 +8,17 @@ import numpy as np
 import polars as pl
 from threadpoolctl import threadpool_limits
 
-from calibrate.accuracy import CROSS_VALIDATION_WIDENING, summarise
-from calibrate.fitting.baseline import linear_held_out_us
-from calibrate.fitting.groups import Group
-from calibrate.fitting.parameters import PARAMETER_COLUMNS, readable_parameters
-from calibrate.fitting.report import REPORT_COLUMNS
-from calibrate.models import fit_and_validate
-from calibrate.models.model import INTERVAL_SIDES
-from calibrate.models.validation import LEAST_SHAPES
-from calibrate.prediction.document import encode_model
-from calibrate.prediction.series import INEXACT_TIMINGS, LabelledModel
-from warehouse.columns import SERIES, SHAPE_KEY
+from calib.calibrate.accuracy import CROSS_VALIDATION_WIDENING, summarise
+from calib.calibrate.fitting.baseline import linear_held_out_us
+from calib.calibrate.fitting.groups import Group
+from calib.calibrate.fitting.parameters import PARAMETER_COLUMNS, readable_parameters
+from calib.calibrate.fitting.report import REPORT_COLUMNS
+from calib.calibrate.models import fit_and_validate
+from calib.calibrate.models.model import INTERVAL_SIDES
+from calib.calibrate.models.validation import LEAST_SHAPES
+from calib.calibrate.prediction.document import encode_model
+from calib.calibrate.prediction.series import INEXACT_TIMINGS, LabelledModel
+from calib.warehouse.columns import SERIES, SHAPE_KEY
 
 HELD_OUT_COLUMNS = (*SERIES, *SHAPE_KEY, "time_us", *INTERVAL_SIDES, "calls", "path")
 

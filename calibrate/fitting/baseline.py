@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from calibrate.models.physics import Array
-from warehouse.operations import flops, link_bytes, memory_bytes
+from calib.calibrate.models.physics import Array
+from calib.warehouse.operations import flops, link_bytes, memory_bytes
 
 FULL_LEVERAGE = 1 - 1e-9  # such a shape decides a coefficient alone, so nothing else can predict it
 

@@ -4,8 +4,8 @@ import math
 
 import polars as pl
 
-from warehouse.columns import SERIES, SHAPE_KEY
-from warehouse.operations import in_family
+from calib.warehouse.columns import SERIES, SHAPE_KEY
+from calib.warehouse.operations import in_family
 
 LIMIT = 1.10
 LEAST_SHARED_SHAPES = 3

@@ -8,12 +8,12 @@ import msgspec
 import polars as pl
 import xxhash
 
-from calibrate.models.design import datasheet_rates, family_of
-from calibrate.prediction.borrowing import FEW_SHAPES
-from calibrate.prediction.document import format_version
-from warehouse.columns import FLAG, REAL, SERIES, SHAPE_KEY, TEXT, conform
-from warehouse.devices import Catalogue, Device
-from warehouse.operations import in_family
+from calib.calibrate.models.design import datasheet_rates, family_of
+from calib.calibrate.prediction.borrowing import FEW_SHAPES
+from calib.calibrate.prediction.document import format_version
+from calib.warehouse.columns import FLAG, REAL, SERIES, SHAPE_KEY, TEXT, conform
+from calib.warehouse.devices import Catalogue, Device
+from calib.warehouse.operations import in_family
 
 TIME_DIGITS = 7  # finer than any timer; it hides the order in which a database summed
 SELF_SUFFICIENT_SHAPES = 100

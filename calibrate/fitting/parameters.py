@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from calibrate.models import CostModel
-from calibrate.models.physics import Array, Flags, kilobytes, megaflops
-from warehouse.columns import REAL, SERIES, TEXT, Schema
-from warehouse.devices import Device
+from calib.calibrate.models import CostModel
+from calib.calibrate.models.physics import Array, Flags, kilobytes, megaflops
+from calib.warehouse.columns import REAL, SERIES, TEXT, Schema
+from calib.warehouse.devices import Device
 
 PARAMETER_COLUMNS: Schema = {
     **dict.fromkeys(SERIES, TEXT),

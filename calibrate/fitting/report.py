@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
-from warehouse.operations import describe_shape, in_family
+from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
+from calib.warehouse.operations import describe_shape, in_family
 
 FIGURES = (
     "mape", "mape_low", "mape_high", "median_error", "median_error_low", "median_error_high",

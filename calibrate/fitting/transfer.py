@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from calibrate.accuracy import summarise
-from calibrate.model_set import ModelSet
-from calibrate.models.design import datasheet_rates
-from calibrate.prediction.borrowing import FEW_SHAPES, has_datasheet
-from calibrate.prediction.series import FittedSeries
-from warehouse.columns import REAL, TEXT, WHOLE, Schema
+from calib.calibrate.accuracy import summarise
+from calib.calibrate.model_set import ModelSet
+from calib.calibrate.models.design import datasheet_rates
+from calib.calibrate.prediction.borrowing import FEW_SHAPES, has_datasheet
+from calib.calibrate.prediction.series import FittedSeries
+from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema
 
 ALIKE = ("op", "dtype", "framework", "timing")
 TRANSFER_COLUMNS: Schema = {

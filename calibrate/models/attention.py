@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calibrate.models.physics import Array, Columns, Physics, Term, kilobytes, megaflops
+from calib.calibrate.models.physics import Array, Columns, Physics, Term, kilobytes, megaflops
 
 QUERY_TILE = 128
 USUAL_HEAD_DIM = 128

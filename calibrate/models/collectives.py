@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from calibrate.models.physics import Array, Columns, Flags, Physics, Term, kilobytes
+from calib.calibrate.models.physics import Array, Columns, Flags, Physics, Term, kilobytes
 
 # No datasheet of a GPU gives its cluster's network. These are only where the fit starts.
 ASSUMED_NIC_GB_PER_S = 25.0  # one 200 Gbit/s adapter for each GPU

@@ -8,8 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from calibrate.models.kernel import LEAST_NOISE, Kernel, Points, distances, fit_kernel, invert, prior_kernel
-from calibrate.models.physics import Array, Indices
+from calib.calibrate.models.gp_covariance import (
+    LEAST_NOISE,
+    Kernel,
+    Points,
+    distances,
+    fit_kernel,
+    invert,
+    prior_kernel,
+)
+from calib.calibrate.models.physics import Array, Indices
 
 EXACT_SHAPES = 600  # up to here every shape informs every prediction
 NEIGHBOURS = 32  # beyond it, only the nearest do

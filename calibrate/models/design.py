@@ -9,16 +9,17 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from calibrate.models.attention import ATTENTION
-from calibrate.models.base import BaseValue, evaluate, part_membership
-from calibrate.models.collectives import COLLECTIVE
-from calibrate.models.gemm import CONVOLUTION, GEMM
-from calibrate.models.memory import MEMORY
-from calibrate.models.physics import Array, Columns, Indices, Physics, Rate
-from warehouse import operations
-from warehouse.columns import SHAPE_COLUMNS, TEXT
-from warehouse.devices import Count, Device, Positive
-from warehouse.operations import FAMILIES, SHAPES, Family
+from calib.calibrate.models.attention import ATTENTION
+from calib.calibrate.models.collectives import COLLECTIVE
+from calib.calibrate.models.gemm import CONVOLUTION, GEMM
+from calib.calibrate.models.memory import MEMORY
+from calib.calibrate.models.physics import Array, Columns, Indices, Physics, Rate
+from calib.calibrate.models.roofline import BaseValue, evaluate, part_membership
+from calib.warehouse import operations
+from calib.warehouse.columns import SHAPE_COLUMNS, TEXT
+from calib.warehouse.devices import Count, Device, Positive
+from calib.warehouse.operations import FAMILIES
+from calib.warehouse.shapes import SHAPES, Family
 
 PHYSICS: dict[Family, Physics] = {
     "gemm": GEMM,

@@ -3,14 +3,21 @@
 import numpy as np
 import polars as pl
 
-from calibrate.models.base import starting_parameters
-from calibrate.models.design import datasheet_rates, design_of, family_of, missing_rates, shape_columns, shape_keys
-from calibrate.models.model import INTERVAL_SIDES, CostModel
-from calibrate.models.physics import Array, Indices
-from calibrate.models.regression import Learned, length_names
-from calibrate.models.validation import UNTESTED_REACH, cross_validate, interval_reach, learn_series
-from warehouse.columns import WHOLE, conform
-from warehouse.devices import Device
+from calib.calibrate.models.design import (
+    datasheet_rates,
+    design_of,
+    family_of,
+    missing_rates,
+    shape_columns,
+    shape_keys,
+)
+from calib.calibrate.models.model import INTERVAL_SIDES, CostModel
+from calib.calibrate.models.physics import Array, Indices
+from calib.calibrate.models.regression import Learned, length_names
+from calib.calibrate.models.roofline import starting_parameters
+from calib.calibrate.models.validation import UNTESTED_REACH, cross_validate, interval_reach, learn_series
+from calib.warehouse.columns import WHOLE, conform
+from calib.warehouse.devices import Device
 
 
 class _Problem:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calibrate.models.physics import (
+from calib.calibrate.models.physics import (
     Array,
     Columns,
     Physics,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calibrate.models.physics import Array, Columns, Physics, Term, kilobytes
+from calib.calibrate.models.physics import Array, Columns, Physics, Term, kilobytes
 
 
 def _amounts(shape: Columns, sms: int) -> dict[str, Array]:

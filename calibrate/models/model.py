@@ -7,8 +7,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from calibrate.models.base import BaseValue
-from calibrate.models.design import (
+from calib.calibrate.models.design import (
     PHYSICS,
     SHAPE_SCHEMA,
     Design,
@@ -19,11 +18,12 @@ from calibrate.models.design import (
     shape_columns,
     shape_keys,
 )
-from calibrate.models.kernel import Kernel
-from calibrate.models.physics import Array, Columns, Flags
-from calibrate.models.regression import Learned, Regression, length_names
-from warehouse.devices import Count, Positive
-from warehouse.operations import Family
+from calib.calibrate.models.gp_covariance import Kernel
+from calib.calibrate.models.physics import Array, Columns, Flags
+from calib.calibrate.models.regression import Learned, Regression, length_names
+from calib.calibrate.models.roofline import BaseValue
+from calib.warehouse.devices import Count, Positive
+from calib.warehouse.shapes import Family
 
 INTERVAL_SIDES = {"predicted_us": 0, "low_us": -1, "high_us": 1}
 LOG_REACH_PER_OCTAVE_OUTSIDE = 0.02  # the correction's doubt levels off far from the data, and the real error doesn't

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from calibrate.models.base import TINY_US, BaseValue, fit_base, starting_parameters
-from calibrate.models.correction import Correction, Posterior, find_outliers, learn_kernel
-from calibrate.models.design import Design, Rates, complete_rates, feature_names, missing_rates
-from calibrate.models.kernel import Kernel, Points, prior_kernel
-from calibrate.models.physics import Array, Indices, Term
-from warehouse.operations import Family
+from calib.calibrate.models.correction import Correction, Posterior, find_outliers, learn_kernel
+from calib.calibrate.models.design import Design, Rates, complete_rates, feature_names, missing_rates
+from calib.calibrate.models.gp_covariance import Kernel, Points, prior_kernel
+from calib.calibrate.models.physics import Array, Indices, Term
+from calib.calibrate.models.roofline import TINY_US, BaseValue, fit_base, starting_parameters
+from calib.warehouse.shapes import Family
 
 BASE_SHAPES = 3000  # a base has about ten parameters, so more shapes add nothing
 BASE_FEATURES = ("balance", "size")

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrate.models.correction import EXACT_SHAPES
-from calibrate.models.design import Design, Rates
-from calibrate.models.physics import Array, Indices
-from calibrate.models.regression import Learned, Regression, learn
+from calib.calibrate.models.correction import EXACT_SHAPES
+from calib.calibrate.models.design import Design, Rates
+from calib.calibrate.models.physics import Array, Indices
+from calib.calibrate.models.regression import Learned, Regression, learn
 
 LEAST_SHAPES = 5  # with fewer, a held-out error says more about the split than about the model
 MANY_SHAPES = 100  # from here the base and the scales barely depend on which third is missing

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from calibrate.models.design import Rates, datasheet_rates, missing_rates
-from calibrate.models.model import UNMEASURED_LINK_LOG_REACH, Prediction
-from calibrate.prediction.selection import Request, closest, distance, share_out
-from calibrate.prediction.series import FittedSeries
-from warehouse.devices import Catalogue, Device
-from warehouse.operations import FAMILIES
+from calib.calibrate.models.design import Rates, datasheet_rates, missing_rates
+from calib.calibrate.models.model import UNMEASURED_LINK_LOG_REACH, Prediction
+from calib.calibrate.prediction.selection import SeriesQuery, closest, distance, share_out
+from calib.calibrate.prediction.series import FittedSeries
+from calib.warehouse.devices import Catalogue, Device
+from calib.warehouse.operations import FAMILIES
 
 FEW_SHAPES = 20  # from here a series' own model is about as good as it is with borrowing
 MOST_LENDERS = 3
@@ -64,7 +64,7 @@ def has_datasheet(device: Device, op: str, dtype: str | None) -> bool:
     return not missing_rates(FAMILIES[op], datasheet_rates(device, dtype))
 
 
-def find_lenders(request: Request, pool: Sequence[FittedSeries], catalogue: Catalogue) -> Lenders | None:
+def find_lenders(request: SeriesQuery, pool: Sequence[FittedSeries], catalogue: Catalogue) -> Lenders | None:
     """The nearest generations that have measured an operation well. The device itself, elsewhere, is the best."""
     device = catalogue.resolve(request.device)
     if not has_datasheet(device, request.op, request.dtype):

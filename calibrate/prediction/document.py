@@ -5,13 +5,14 @@ from typing import Any
 
 import msgspec
 
-from calibrate.models import CostModel
-from calibrate.models.design import PHYSICS, key_names, missing_rates
-from calibrate.models.regression import length_names
-from calibrate.prediction.series import LabelledModel
-from warehouse.devices import Device
-from warehouse.errors import InputError
-from warehouse.operations import FAMILIES, Family
+from calib.calibrate.models import CostModel
+from calib.calibrate.models.design import PHYSICS, key_names, missing_rates
+from calib.calibrate.models.regression import length_names
+from calib.calibrate.prediction.series import LabelledModel
+from calib.warehouse.devices import Device
+from calib.warehouse.errors import InputError
+from calib.warehouse.operations import FAMILIES
+from calib.warehouse.shapes import Family
 
 FORMAT = "calib-models"
 # A model's numbers mean something only beside the terms and features that they were fitted with. Whoever changes those

@@ -10,22 +10,17 @@ from functools import cache
 import numpy as np
 import polars as pl
 
-from calibrate.models.physics import Array, Flags, Indices
-from calibrate.prediction.selection import Request
-from warehouse.columns import SHAPE_COLUMNS, TEXT
-from warehouse.devices import Catalogue
-from warehouse.dtypes import canonical_dtype
-from warehouse.errors import InputError
-from warehouse.operations import FAMILIES, SHAPES, canonical_op
+from calib.calibrate.models.physics import Array, Flags, Indices
+from calib.calibrate.prediction.selection import SeriesQuery
+from calib.warehouse.columns import SHAPE_COLUMNS, TEXT
+from calib.warehouse.devices import Catalogue
+from calib.warehouse.dtypes import canonical_dtype
+from calib.warehouse.errors import InputError
+from calib.warehouse.operations import FAMILIES, canonical_op
+from calib.warehouse.shapes import DIMENSIONS, SHAPES
 
 WHO = ("op", "dtype", "device", "cluster", "framework")
 REQUIRED = ("op", "device")
-DEFAULTS: dict[str, int | str] = {
-    "batch": 1,
-    "nodes": 1,
-    "kv_heads": "heads",
-    "seq_kv": "seq_q",
-}  # a number, or another column
 FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 LARGEST_DIMENSION = 2.0**53
 NOT_A_NUMBER = 0.5  # which no dimension or flag may be; an empty cell is NaN
@@ -35,7 +30,7 @@ NOT_A_NUMBER = 0.5  # which no dimension or flag may be; an empty cell is NaN
 class Asked:
     """Rows that ask the same of the same series."""
 
-    request: Request
+    request: SeriesQuery
     rows: Indices
     shapes: pl.DataFrame
 
@@ -66,7 +61,7 @@ def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[Asked |
             yield Faulty(rows, f"{op!r} is not an operation that calib knows")
         else:
             shape = {name: numbers(name)[rows] for name in SHAPES[FAMILIES[op]] if name != "operator"}
-            yield from _checked(Request(op, dtype, device, cluster, framework), rows, shape, operators[rows])
+            yield from _checked(SeriesQuery(op, dtype, device, cluster, framework), rows, shape, operators[rows])
 
 
 def stored_names(table: pl.DataFrame, name: str, catalogue: Catalogue) -> list[str | None]:
@@ -112,10 +107,10 @@ def _numbers(table: pl.DataFrame, name: str) -> Array:
 def _faults(op: str, shape: dict[str, Array]) -> Iterator[tuple[Flags, str]]:
     for name, values in shape.items():
         empty = np.isnan(values)
-        if name != "window":
+        if not DIMENSIONS[name].optional:
             yield empty, f"{op} needs {name}"
-        if name == "causal":
-            yield (values != 0) & (values != 1), "causal must be true or false"
+        if DIMENSIONS[name].is_flag:
+            yield (values != 0) & (values != 1), f"{name} must be true or false"
         else:
             is_count = (values >= 1) & (values <= LARGEST_DIMENSION) & (values == np.floor(values))
             yield ~(is_count | empty), f"{name} must be a whole number from 1 to 2^53"
@@ -124,15 +119,13 @@ def _faults(op: str, shape: dict[str, Array]) -> Iterator[tuple[Flags, str]]:
 
 
 def _checked(
-    request: Request, rows: Indices, shape: dict[str, Array], operators: np.ndarray
+    request: SeriesQuery, rows: Indices, shape: dict[str, Array], operators: np.ndarray
 ) -> Iterator[Asked | Faulty]:
-    for name in shape.keys() & DEFAULTS.keys():
-        default = DEFAULTS[name]
-        shape[name] = np.where(
-            np.isnan(shape[name]), shape[default] if isinstance(default, str) else default, shape[name]
-        )
-    if "window" in shape:
-        shape["window"] = np.where(shape["window"] <= 0, np.nan, shape["window"])  # kernels write 0 or -1 for none
+    for name, values in shape.items():
+        if (default := DIMENSIONS[name].default) is not None:
+            shape[name] = np.where(np.isnan(values), shape[default] if isinstance(default, str) else default, values)
+        elif DIMENSIONS[name].optional:
+            shape[name] = np.where(values <= 0, np.nan, values)
     sound = np.ones(len(rows), dtype=bool)
     for is_faulty, problem in _faults(request.op, shape):
         if (is_faulty & sound).any():

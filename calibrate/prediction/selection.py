@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from calibrate.models.collectives import ASSUMED_NIC_GB_PER_S
-from calibrate.models.physics import Indices
-from calibrate.prediction.series import INEXACT_TIMINGS, FittedSeries
-from warehouse.dtypes import describe_dtype
-from warehouse.operations import FAMILIES
+from calib.calibrate.models.collectives import ASSUMED_NIC_GB_PER_S
+from calib.calibrate.models.physics import Indices
+from calib.calibrate.prediction.series import INEXACT_TIMINGS, FittedSeries
+from calib.warehouse.dtypes import describe_dtype
+from calib.warehouse.operations import FAMILIES
 
 BITS_PER_BYTE = 8
 SAME_SPEED_DTYPES = {"bf16", "fp16"}
@@ -19,7 +19,7 @@ STREAMING_OPS = ("elementwise", "norm", "softmax", "reduction", "copy", "optimiz
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SeriesQuery:
     """What is asked for. A label that is None matches any."""
 
     op: str
@@ -33,7 +33,7 @@ class Request:
         return self.cluster in (None, series.cluster) and self.framework in (None, series.framework)
 
 
-def distance(request: Request, series: FittedSeries) -> int | None:
+def distance(request: SeriesQuery, series: FittedSeries) -> int | None:
     """How far a series is from the operation and dtype asked for: 0 is the same, and None is no use."""
     family = FAMILIES[request.op]
     same_dtype = request.dtype == series.dtype
@@ -45,7 +45,7 @@ def distance(request: Request, series: FittedSeries) -> int | None:
     return 2 if family == series.model.family == "collective" else None
 
 
-def closest(request: Request, pool: Sequence[FittedSeries]) -> list[FittedSeries]:
+def closest(request: SeriesQuery, pool: Sequence[FittedSeries]) -> list[FittedSeries]:
     """The series that are nearest to a request, the best supported first."""
     distances = [(apart, series) for series in pool if (apart := distance(request, series)) is not None]
     least = min((apart for apart, _ in distances), default=None)
@@ -54,12 +54,12 @@ def closest(request: Request, pool: Sequence[FittedSeries]) -> list[FittedSeries
     return sorted(nearest, key=lambda series: (-series.shapes, abs(describe_dtype(series.dtype).element_bytes - size)))
 
 
-def stand_ins(request: Request, pool: Sequence[FittedSeries]) -> list[FittedSeries]:
+def stand_ins(request: SeriesQuery, pool: Sequence[FittedSeries]) -> list[FittedSeries]:
     """The series of the same operation in the dtypes that can stand in, the best supported first."""
     return sorted((series for series in pool if distance(request, series) == 1), key=lambda series: -series.shapes)
 
 
-def other_streams(request: Request, pool: Sequence[FittedSeries]) -> list[FittedSeries]:
+def other_streams(request: SeriesQuery, pool: Sequence[FittedSeries]) -> list[FittedSeries]:
     """For memory-bound work, the series of other operations that show how fast the device moves bytes."""
     streams = (series for series in pool if series.op in STREAMING_OPS and FAMILIES[request.op] == "memory")
     return sorted(streams, key=lambda series: -series.shapes)
@@ -80,7 +80,7 @@ def share_out(shapes: pl.DataFrame, candidates: Sequence[FittedSeries]) -> Itera
         yield candidates[index], np.flatnonzero(chosen == index)
 
 
-def describe_choice(request: Request, series: FittedSeries) -> str:
+def describe_choice(request: SeriesQuery, series: FittedSeries) -> str:
     """The series that answered, and each way in which it isn't what was asked for."""
     notes = [series.label]
     if series.op != request.op:

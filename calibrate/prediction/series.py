@@ -7,8 +7,8 @@ from functools import cached_property
 import msgspec
 import polars as pl
 
-from calibrate.models import CostModel
-from calibrate.models.physics import Array
+from calib.calibrate.models import CostModel
+from calib.calibrate.models.physics import Array
 
 # These times include something besides the operation: the wait for other ranks, or the work of the host.
 INEXACT_TIMINGS = {"upper_bound": "an upper bound, seen from one rank", "host": "timed on the host"}

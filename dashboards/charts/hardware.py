@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from dashboards.charts.marks import (
+from calib.dashboards.charts.marks import (
     AS_TEXT,
     AS_WHOLE,
     beside,
     errors_by_row,
     interval,
 )
-from dashboards.figures import Chart, Layer, X, Y
-from dashboards.theme import INK
+from calib.dashboards.figures import Chart, Layer, X, Y
+from calib.dashboards.theme import INK
 
 _SPEEDUP_HOVER = {
     "": ("row", AS_TEXT),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dashboards.charts.marks import (
+from calib.dashboards.charts.marks import (
     AS_TENTHS,
     AS_TEXT,
     AS_WHOLE,
@@ -11,8 +11,8 @@ from dashboards.charts.marks import (
     LINE,
     beside,
 )
-from dashboards.figures import Chart, Layer, X
-from dashboards.theme import ALERT, MUTED
+from calib.dashboards.figures import Chart, Layer, X
+from calib.dashboards.theme import ALERT, MUTED
 
 CHANGE_VERDICTS = ("drift", "local", "suspect")
 

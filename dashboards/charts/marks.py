@@ -1,7 +1,7 @@
 """The marks that charts share."""
 
-from dashboards.figures import Chart, Layer, Y
-from dashboards.theme import INK
+from calib.dashboards.figures import Chart, Layer, Y
+from calib.dashboards.theme import INK
 
 AS_TEXT, AS_WHOLE, AS_NUMBER, AS_TENTHS = "", "0,0", "0,0.[00]", "0,0.0"  # formats of a tooltip
 DOT = {"size": 9}

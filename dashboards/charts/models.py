@@ -1,8 +1,8 @@
 """Charts of the cost models' accuracy."""
 
-from dashboards.charts.marks import AS_NUMBER, AS_TEXT, BAND, DASHED, SPECK, errors_by_row
-from dashboards.figures import Chart, Layer, Y
-from dashboards.theme import INK, MUTED
+from calib.dashboards.charts.marks import AS_NUMBER, AS_TEXT, BAND, DASHED, SPECK, errors_by_row
+from calib.dashboards.figures import Chart, Layer, Y
+from calib.dashboards.theme import INK, MUTED
 
 
 def _shapes(x: str, y: str, *families: str) -> Layer:

@@ -1,7 +1,7 @@
 """Charts of whole runs, and of their traced steps."""
 
-from dashboards.charts.marks import AS_TEXT, AS_WHOLE, SPECK, interval
-from dashboards.figures import Chart, Layer, Y
+from calib.dashboards.charts.marks import AS_TEXT, AS_WHOLE, SPECK, interval
+from calib.dashboards.figures import Chart, Layer, Y
 
 _BAR = {"line_width": 17}
 _RUN_HOVER = {"Run": ("run", AS_TEXT), "Device": ("device", AS_TEXT)}

@@ -5,8 +5,8 @@ from functools import partial
 
 import polars as pl
 
-from dashboards.contents import Contents
-from dashboards.sheets import hardware, history, inventory, models, runs, steps
+from calib.dashboards.contents import Contents
+from calib.dashboards.sheets import hardware, history, inventory, models, runs, steps
 
 SHEETS: Mapping[str, Callable[[Contents], pl.DataFrame]] = {
     "accuracy": models.accuracy,

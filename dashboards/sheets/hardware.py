@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from dashboards.contents import Contents
-from warehouse.columns import SERIES
+from calib.dashboards.contents import Contents
+from calib.warehouse.columns import SERIES
 
 _OPERATION = pl.concat_str("op", "dtype", separator=" ", ignore_nulls=True).alias("operation")
 _UNUSUAL_TIMING = pl.when(pl.col("timing") != "benchmark", pl.col("timing").n_unique().over("op", "dtype") > 1).then(

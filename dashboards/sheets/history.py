@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from dashboards.charts.history import CHANGE_VERDICTS
-from dashboards.contents import Contents, series_name
-from warehouse.columns import SERIES
+from calib.dashboards.charts.history import CHANGE_VERDICTS
+from calib.dashboards.contents import Contents, series_name
+from calib.warehouse.columns import SERIES
 
 NOTE_CHARACTERS = 32  # of a note on the plot; its tooltip and the table have all of it
 MARK_GAP = "    "  # clears the ring around a change

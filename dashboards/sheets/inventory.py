@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 import polars as pl
 
-from dashboards.contents import Contents
+from calib.dashboards.contents import Contents
 
 
 def common_folder(contents: Contents) -> str:

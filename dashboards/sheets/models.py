@@ -4,11 +4,11 @@ from typing import Any
 
 import polars as pl
 
-from dashboards.contents import Contents, series_name
-from dashboards.sheets.inventory import file_name
-from dashboards.sheets.thinning import evenly, share_of_budget
-from warehouse.columns import REAL, SERIES, TEXT
-from warehouse.operations import FAMILIES, describe_shape, flops, in_family, link_bytes, memory_bytes, work
+from calib.dashboards.contents import Contents, series_name
+from calib.dashboards.sheets.inventory import file_name
+from calib.dashboards.sheets.thinning import evenly, share_of_budget
+from calib.warehouse.columns import REAL, SERIES, TEXT
+from calib.warehouse.operations import FAMILIES, describe_shape, flops, in_family, link_bytes, memory_bytes, work
 
 WORST_SHAPES = 10
 POINT_BUDGET = 80_000  # about 4 MB of the page

@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from dashboards.contents import Contents
-from dashboards.sheets.hardware import by_generation
-from dashboards.sheets.thinning import evenly
-from warehouse.runs import CAMPAIGN_RATES
+from calib.dashboards.contents import Contents
+from calib.dashboards.sheets.hardware import by_generation
+from calib.dashboards.sheets.thinning import evenly
+from calib.warehouse.runs import CAMPAIGN_RATES
 
 MOST_RUNS = 6000
 

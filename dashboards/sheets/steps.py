@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from dashboards.contents import Contents
-from dashboards.sheets.inventory import file_name
+from calib.dashboards.contents import Contents
+from calib.dashboards.sheets.inventory import file_name
 
 OPERATORS_PER_TRACE = 15
 MOST_STEPS = 20_000  # years of weekly traces must not swell the page

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from ingest.content import Content
-from ingest.nccl import log, rccl, report
-from ingest.nccl.measurements import to_reading
-from ingest.reading import Reading, ReadOptions
-from ingest.text import decode_text
-from warehouse.errors import UnknownFormatError
+from calib.ingest.content import Content
+from calib.ingest.nccl import log, rccl, report
+from calib.ingest.nccl.measurements import to_reading
+from calib.ingest.reading import Reading, ReadOptions
+from calib.ingest.text import decode_text
+from calib.warehouse.errors import UnknownFormatError
 
 _FORMATS = (report, rccl, log)
 _DEBUG_MARK = b"NCCL INFO"

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from ingest.nccl.sweep import Half, Sweep
-from warehouse.dtypes import DTYPES, canonical_dtype
-from warehouse.errors import InputError
-from warehouse.operations import COLLECTIVES, canonical_op
+from calib.ingest.nccl.sweep import Half, Sweep
+from calib.warehouse.dtypes import DTYPES, canonical_dtype
+from calib.warehouse.errors import InputError
+from calib.warehouse.operations import COLLECTIVES, canonical_op
 
 SHARDED = frozenset({"all_gather", "reduce_scatter", "all_to_all", "gather", "scatter", "hypercube"})
 # Programs that no model covers: the collective that they are stored as, and why they aren't fitted.

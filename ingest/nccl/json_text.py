@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from warehouse.errors import InputError
+from calib.warehouse.errors import InputError
 
 Model = TypeVar("Model")
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from warehouse.errors import InputError
+from calib.warehouse.errors import InputError
 
 MAX_LINE_CHARS = 1 << 20
 

@@ -5,10 +5,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 
-from ingest.nccl.lines import DebugText, numbered_lines
-from ingest.nccl.sweep import Member, Output, Sweep, library_version, moment, timing_modes
-from ingest.nccl.table import TYPES, US_PER_MS, RowStart, Table, guess_columns, header_columns, split_rows, timestamp_in
-from warehouse.errors import UnknownFormatError
+from calib.ingest.nccl.lines import DebugText, numbered_lines
+from calib.ingest.nccl.sweep import Member, Output, Sweep, library_version, moment, timing_modes
+from calib.ingest.nccl.table import (
+    TYPES,
+    US_PER_MS,
+    RowStart,
+    Table,
+    guess_columns,
+    header_columns,
+    split_rows,
+    timestamp_in,
+)
+from calib.warehouse.errors import UnknownFormatError
 
 _MARKS = {
     b"nThread": re.compile(rb"nThread\W+\d+\W+nGpus"),

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import polars as pl
 
-from ingest.nccl.collective import UNMODELLED, name_collective, stored_dtype
-from ingest.nccl.placement import Placement, checked_placement, listed_placement
-from ingest.nccl.sweep import Half, Output, Row, Sweep, disagreement
-from ingest.reading import Reading, ReadOptions
-from warehouse.columns import MEASUREMENT_COLUMNS
-from warehouse.dtypes import DTYPES
-from warehouse.errors import InputError
+from calib.ingest.nccl.collective import UNMODELLED, name_collective, stored_dtype
+from calib.ingest.nccl.placement import Placement, checked_placement, listed_placement
+from calib.ingest.nccl.sweep import Half, Output, Row, Sweep, disagreement
+from calib.ingest.reading import Reading, ReadOptions
+from calib.warehouse.columns import MEASUREMENT_COLUMNS
+from calib.warehouse.dtypes import DTYPES
+from calib.warehouse.errors import InputError
 
 MAX_DISAGREEMENT = 4.0  # beyond anything that rounding or an older bandwidth formula gives
 MAX_WARNINGS = 10

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from ingest.nccl.collective import SHARDED, fastest_half, shares
-from ingest.nccl.sweep import BANDWIDTH_ROUNDING, Member, Sweep
+from calib.ingest.nccl.collective import SHARDED, fastest_half, shares
+from calib.ingest.nccl.sweep import BANDWIDTH_ROUNDING, Member, Sweep
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

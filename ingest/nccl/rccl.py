@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from ingest.nccl.json_text import Scanner, convert
-from ingest.nccl.lines import numbered_lines
-from ingest.nccl.report import Count, Size
-from ingest.nccl.sweep import REDUCTIONS, Half, Output, Row, Sweep
-from warehouse.errors import InputError
+from calib.ingest.nccl.json_text import Scanner, convert
+from calib.ingest.nccl.lines import numbered_lines
+from calib.ingest.nccl.report import Count, Size
+from calib.ingest.nccl.sweep import REDUCTIONS, Half, Output, Row, Sweep
+from calib.warehouse.errors import InputError
 
 _JSON_OPENING = re.compile(rb"\s*[\[{]")
 _HEADER_WORDS = ("collective", "size", "redop", "inplace", "time", "algbw", "busbw")

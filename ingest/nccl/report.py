@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ingest.nccl.json_text import Scanner, convert
-from ingest.nccl.sweep import REDUCTIONS, Half, Member, Output, Row, Sweep, library_version, moment, timing_modes
-from warehouse.errors import InputError
+from calib.ingest.nccl.json_text import Scanner, convert
+from calib.ingest.nccl.sweep import REDUCTIONS, Half, Member, Output, Row, Sweep, library_version, moment, timing_modes
+from calib.warehouse.errors import InputError
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**20)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
-from ingest.nccl.sweep import REDUCTIONS, Half, Row, disagreement, moment
+from calib.ingest.nccl.sweep import REDUCTIONS, Half, Row, disagreement, moment
 
 US_PER_MS = 1000
 HALF_FIELDS = 4

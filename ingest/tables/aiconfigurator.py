@@ -7,14 +7,14 @@ from pathlib import Path
 
 import polars as pl
 
-from ingest.reading import Reading
-from ingest.tables.fields import Field, Vocabulary
-from ingest.tables.operations import measurements_reading, only_value, respelt
-from ingest.tables.table import Table
-from warehouse.columns import TEXT, WHOLE, conform
-from warehouse.dtypes import CACHE_SEPARATOR, canonical_dtype
-from warehouse.errors import UnknownFormatError
-from warehouse.operations import canonical_op, element_bytes
+from calib.ingest.reading import Reading
+from calib.ingest.tables.fields import Field, Vocabulary
+from calib.ingest.tables.operations import measurements_reading, only_value, respelt
+from calib.ingest.tables.table import Table
+from calib.warehouse.columns import TEXT, WHOLE, conform
+from calib.warehouse.dtypes import CACHE_SEPARATOR, canonical_dtype
+from calib.warehouse.errors import UnknownFormatError
+from calib.warehouse.operations import canonical_op, element_bytes
 
 US_PER_MS = 1e3
 MARKS = {"kernel_source", "gemm_dtype", "attn_dtype", "nccl_dtype"}

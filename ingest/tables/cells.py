@@ -8,12 +8,12 @@ from functools import cached_property
 
 import polars as pl
 
-from ingest.reading import ReadOptions
-from ingest.tables import numbers
-from ingest.tables.dates import parse_moments
-from ingest.tables.fields import Field, Meaning, words
-from ingest.tables.sheet import CellError, Sheet, quoted, without_missing
-from warehouse.errors import InputError
+from calib.ingest.reading import ReadOptions
+from calib.ingest.tables import numbers
+from calib.ingest.tables.dates import parse_moments
+from calib.ingest.tables.fields import Field, Meaning, words
+from calib.ingest.tables.sheet import CellError, Sheet, quoted, without_missing
+from calib.warehouse.errors import InputError
 
 FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0", "1,0", "wahr", "vrai", "verdadero"), True),

@@ -6,9 +6,9 @@ from typing import Literal
 
 import polars as pl
 
-from ingest.tables.sheet import CellError, without_missing
-from warehouse.columns import MOMENT
-from warehouse.errors import InputError
+from calib.ingest.tables.sheet import CellError, without_missing
+from calib.warehouse.columns import MOMENT
+from calib.warehouse.errors import InputError
 
 DateOrder = Literal["dmy", "mdy"]
 

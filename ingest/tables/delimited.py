@@ -8,9 +8,9 @@ from itertools import islice
 
 import polars as pl
 
-from ingest.tables.header_row import HeaderRow
-from ingest.tables.sheet import Sheet, quoted
-from warehouse.errors import InputError
+from calib.ingest.tables.header_row import HeaderRow
+from calib.ingest.tables.sheet import Sheet, quoted
+from calib.warehouse.errors import InputError
 
 MAX_LINE_CHARACTERS = 1 << 20
 BATCH_ROWS = 50_000

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from ingest.tables.fields import BYTES, MICROSECONDS, words
-from ingest.tables.sheet import MAX_COLUMNS
-from warehouse.errors import InputError
+from calib.ingest.tables.fields import BYTES, MICROSECONDS, words
+from calib.ingest.tables.sheet import MAX_COLUMNS
+from calib.warehouse.errors import InputError
 
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 50

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Literal
 
-from ingest.reading import ReadOptions
-from ingest.tables import aiconfigurator, operations, runs, vidur
-from ingest.tables.fields import words
-from ingest.tables.table import listed, renamed
-from warehouse.columns import LABEL_COLUMNS, SHAPE_COLUMNS
-from warehouse.errors import InputError, UnknownFormatError
-from warehouse.runs import RESULTS
+from calib.ingest.reading import ReadOptions
+from calib.ingest.tables import aiconfigurator, operations, runs, vidur
+from calib.ingest.tables.fields import words
+from calib.ingest.tables.table import listed, renamed
+from calib.warehouse.columns import LABEL_COLUMNS, SHAPE_COLUMNS
+from calib.warehouse.errors import InputError, UnknownFormatError
+from calib.warehouse.runs import RESULTS
 
 Layout = Literal["operations", "aiconfigurator", "vidur", "runs"]
 

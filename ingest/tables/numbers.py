@@ -5,8 +5,8 @@ from typing import Literal
 
 import polars as pl
 
-from ingest.tables.fields import Units, words
-from ingest.tables.sheet import CellError, without_missing
+from calib.ingest.tables.fields import Units, words
+from calib.ingest.tables.sheet import CellError, without_missing
 
 Mark = Literal["point", "comma"]
 

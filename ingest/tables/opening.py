@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ingest.content import Content
-from ingest.reading import ReadOptions
-from ingest.tables import parquet
-from ingest.tables.delimited import read_delimited
-from ingest.tables.header_row import HeaderRow, find_header
-from ingest.tables.layouts import count_known
-from ingest.tables.sheet import Sheet
-from ingest.text import decode_text
-from warehouse.errors import InputError, UnknownFormatError
+from calib.ingest.content import Content
+from calib.ingest.reading import ReadOptions
+from calib.ingest.tables import parquet
+from calib.ingest.tables.delimited import read_delimited
+from calib.ingest.tables.header_row import HeaderRow, find_header
+from calib.ingest.tables.layouts import count_known
+from calib.ingest.tables.sheet import Sheet
+from calib.ingest.text import decode_text
+from calib.warehouse.errors import InputError, UnknownFormatError
 
 SNIFFED_BYTES = 1024
 

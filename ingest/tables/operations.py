@@ -5,35 +5,33 @@ from functools import cache
 
 import polars as pl
 
-from ingest.reading import Reading
-from ingest.tables.fields import BYTES, LABELS, MICROSECONDS, TORCH_DEVICES, Field, Vocabulary
-from ingest.tables.sheet import quoted
-from ingest.tables.table import Table
-from warehouse.columns import MEASUREMENT_COLUMNS, SHAPE_COLUMNS, TEXT, TIMINGS, conform
-from warehouse.dtypes import canonical_dtype
-from warehouse.errors import InputError
-from warehouse.operations import FAMILIES, OPTIONAL_SHAPE_COLUMNS, SHAPES, Family, canonical_op, in_family
+from calib.ingest.reading import Reading
+from calib.ingest.tables.fields import BYTES, LABELS, MICROSECONDS, TORCH_DEVICES, Field, Units, Vocabulary
+from calib.ingest.tables.sheet import quoted
+from calib.ingest.tables.table import Table
+from calib.warehouse.columns import MEASUREMENT_COLUMNS, SHAPE_COLUMNS, TEXT, TIMINGS, conform
+from calib.warehouse.dtypes import canonical_dtype
+from calib.warehouse.errors import InputError
+from calib.warehouse.operations import FAMILIES, canonical_op, in_family
+from calib.warehouse.shapes import DIMENSIONS, SHAPES, Family, ShapeColumn
 
 UNKNOWN_OP = "unknown"
 TIME_STEMS = ("time", "latency", "duration", "kernel_time", "measured", "median_time", "median", "elapsed", "runtime")
+# The shape columns whose headers may carry a unit: the stems of such headers, and the units.
+_WITH_UNITS: dict[str, tuple[tuple[str, ...], Units]] = {
+    "bytes": (("size", "message_size", "payload", "bytes"), BYTES),
+    **{name: ((name,), {"tokens": 1}) for name in DIMENSIONS if name.startswith("seq_")},
+}
 
 VOCABULARY = Vocabulary(
     Field("op", "text", ("operation", "op_name", "op_type", "collective")),
     Field("device", "text", ("gpu", "device_name", "gpu_name", "gpu_type", "accelerator"), impostors=TORCH_DEVICES),
     Field("dtype", "text", ("data_type", "precision")),
     Field("time_us", "real", stems=TIME_STEMS, units=MICROSECONDS, is_result=True),
-    *(Field(name, "whole") for name in "mnk"),
-    Field("batch", "whole", ("batch_size",)),
-    Field("heads", "whole", ("num_heads", "n_heads", "q_heads")),
-    Field("kv_heads", "whole", ("num_kv_heads", "n_kv_heads", "num_key_value_heads")),
-    Field("seq_q", "whole", ("q_len", "seqlen_q"), ("seq_q",), {"tokens": 1}),
-    Field("seq_kv", "whole", ("kv_len", "seqlen_k"), ("seq_kv",), {"tokens": 1}),
-    Field("head_dim", "whole", ("head_size",)),
-    Field("causal", "flag", ("is_causal",)),
-    Field("window", "whole", ("window_size",)),
-    Field("bytes", "whole", ("n_bytes",), ("size", "message_size", "payload", "bytes"), BYTES),
-    Field("ranks", "whole", ("n_ranks", "num_ranks", "world_size", "n_gpus", "num_gpus")),
-    Field("nodes", "whole", ("n_nodes", "num_nodes")),
+    *(
+        Field(name, "flag" if column.is_flag else "whole", column.spellings, *_WITH_UNITS.get(name, ()))
+        for name, column in DIMENSIONS.items()
+    ),
     *LABELS,
     Field("timing", "word"),
     Field("operator", "text"),
@@ -42,12 +40,6 @@ VOCABULARY = Vocabulary(
     Field("hosts", "text", ("host", "hostname")),
     Field("driver", "text", ("driver_version",)),
 )
-
-_DEFAULTED: dict[Family, tuple[str, ...]] = {
-    "gemm": ("batch",),
-    "convolution": ("batch",),
-    "attention": ("kv_heads", "seq_kv"),
-}
 
 
 def read_operations(table: Table) -> Reading:
@@ -101,14 +93,7 @@ def shapes_of(table: Table) -> pl.DataFrame:
     )
     for op in sorted(set(rows["op"].unique()) & FAMILIES.keys()):
         table.require(_required(FAMILIES[op]), f"a table of {op}")
-    rows = rows.with_columns(
-        batch=pl.when(in_family("attention")).then("batch").otherwise(pl.col("batch").fill_null(1)),
-        kv_heads=pl.coalesce("kv_heads", "heads"),
-        seq_kv=pl.coalesce("seq_kv", "seq_q"),
-        window=pl.when(pl.col("window") > 0).then("window"),  # kernels write 0 or -1 for none
-        nodes=pl.col("nodes").fill_null(1),
-    )
-    return rows.with_columns(pl.when(_applies(name)).then(name) for name in SHAPE_COLUMNS)
+    return rows.with_columns(_completed(column) for column in DIMENSIONS.values())
 
 
 def respelt(cells: pl.Series, spell: Callable[[str], str]) -> pl.Series:
@@ -128,12 +113,22 @@ def _sorted_hosts(hosts: str) -> str:
 
 
 def _required(family: Family) -> list[str]:
-    return [name for name in SHAPES[family] if name not in (*OPTIONAL_SHAPE_COLUMNS, *_DEFAULTED.get(family, ()))]
+    columns = (DIMENSIONS[name] for name in SHAPES[family] if name in DIMENSIONS)
+    return [column.name for column in columns if not column.optional and _default(column, family) is None]
+
+
+def _default(column: ShapeColumn, family: Family) -> int | str | None:
+    # A benchmark of attention that leaves out its batch is more likely broken than run on one sequence.
+    return None if (column.name, family) == ("batch", "attention") else column.default
 
 
 @cache
-def _applies(name: str) -> pl.Expr:
-    return pl.col("op").is_in([op for op, family in FAMILIES.items() if name in SHAPES[family]])
+def _completed(column: ShapeColumn) -> pl.Expr:
+    """A shape column with its default filled in, and empty for the operations that don't have it."""
+    cells = pl.col(column.name)
+    given = pl.when(cells > 0).then(cells) if column.optional else cells
+    by_family = (pl.when(in_family(each)).then(pl.coalesce(given, _default(column, each))) for each in column.families)
+    return pl.coalesce(by_family).alias(column.name)
 
 
 @cache

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import msgspec
 import polars as pl
 
-from ingest.tables.sheet import MAX_COLUMNS, Sheet
-from warehouse.errors import InputError
+from calib.ingest.tables.sheet import MAX_COLUMNS, Sheet
+from calib.warehouse.errors import InputError
 
 MAGIC = b"PAR1"
 MAX_CELLS = 500_000_000

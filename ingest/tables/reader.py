@@ -8,16 +8,16 @@ from pathlib import Path
 
 import polars as pl
 
-from ingest.content import Content
-from ingest.reading import Reading, ReadOptions
-from ingest.tables import aiconfigurator, operations, runs, vidur
-from ingest.tables.fields import words
-from ingest.tables.layouts import STEP_HEADERS, layout_of, refuse_series, series_error
-from ingest.tables.opening import open_sheet
-from ingest.tables.scores import scores_of
-from ingest.tables.sheet import Sheet
-from ingest.tables.table import Table, renamed
-from warehouse.errors import InputError
+from calib.ingest.content import Content
+from calib.ingest.reading import Reading, ReadOptions
+from calib.ingest.tables import aiconfigurator, operations, runs, vidur
+from calib.ingest.tables.fields import words
+from calib.ingest.tables.layouts import STEP_HEADERS, layout_of, refuse_series, series_error
+from calib.ingest.tables.opening import open_sheet
+from calib.ingest.tables.scores import scores_of
+from calib.ingest.tables.sheet import Sheet
+from calib.ingest.tables.table import Table, renamed
+from calib.warehouse.errors import InputError
 
 SHORTEST_SERIES = 3
 

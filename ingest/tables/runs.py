@@ -2,13 +2,13 @@
 
 import polars as pl
 
-from ingest.reading import Reading
-from ingest.tables.fields import COUNTS, LABELS, PERCENT, SECONDS, TORCH_DEVICES, Field, Vocabulary, words
-from ingest.tables.operations import only_value
-from ingest.tables.table import Table
-from warehouse.columns import LABEL_COLUMNS, MOMENT, RUN_COLUMNS, conform
-from warehouse.errors import InputError
-from warehouse.runs import CAMPAIGN_RATES, RESULTS
+from calib.ingest.reading import Reading
+from calib.ingest.tables.fields import COUNTS, LABELS, PERCENT, SECONDS, TORCH_DEVICES, Field, Vocabulary, words
+from calib.ingest.tables.operations import only_value
+from calib.ingest.tables.table import Table
+from calib.warehouse.columns import LABEL_COLUMNS, MOMENT, conform
+from calib.warehouse.errors import InputError
+from calib.warehouse.runs import CAMPAIGN_RATES, RESULTS, RUN_COLUMNS
 
 _PARAMETERS = ("parameters", "params", "num_params", "num_parameters")
 _LENGTHS = ("seq_len", "seqlen", "sequence_length", "seq_length", "max_seq_len")

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from ingest.reading import ReadOptions
-from ingest.tables import operations, runs
-from ingest.tables.fields import MICROSECONDS, SECONDS, Field, Vocabulary
-from ingest.tables.sheet import Sheet
-from ingest.tables.table import Table, renamed
-from warehouse.dtypes import canonical_dtype
-from warehouse.operations import canonical_op
+from calib.ingest.reading import ReadOptions
+from calib.ingest.tables import operations, runs
+from calib.ingest.tables.fields import MICROSECONDS, SECONDS, Field, Vocabulary
+from calib.ingest.tables.sheet import Sheet
+from calib.ingest.tables.table import Table, renamed
+from calib.warehouse.dtypes import canonical_dtype
+from calib.warehouse.operations import canonical_op
 
 
 def _predicted(stems: Sequence[str]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from warehouse.errors import InputError
+from calib.warehouse.errors import InputError
 
 MAX_COLUMNS = 20_000  # a tracker's export has one for each metric and setting
 QUOTED_CHARACTERS = 60

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 
 import polars as pl
 
-from ingest.reading import ReadOptions
-from ingest.tables import numbers
-from ingest.tables.cells import CellReader, Column
-from ingest.tables.fields import IN_SECTION, NO_UNIT, OWN_NAME, Field, Meaning, Vocabulary, words
-from ingest.tables.sheet import Sheet, quoted
-from warehouse.errors import InputError
+from calib.ingest.reading import ReadOptions
+from calib.ingest.tables import numbers
+from calib.ingest.tables.cells import CellReader, Column
+from calib.ingest.tables.fields import IN_SECTION, NO_UNIT, OWN_NAME, Field, Meaning, Vocabulary, words
+from calib.ingest.tables.sheet import Sheet, quoted
+from calib.warehouse.errors import InputError
 
 LISTED_HEADERS = 12
 _ROW_NUMBERS = re.compile(r"|unnamed_\d+|index_level_\d+")  # the headers that pandas gives its index

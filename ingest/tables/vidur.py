@@ -5,14 +5,14 @@ from pathlib import Path
 
 import polars as pl
 
-from ingest.reading import Reading
-from ingest.tables.aiconfigurator import US_PER_MS
-from ingest.tables.fields import Field, Vocabulary
-from ingest.tables.operations import measurements_reading
-from ingest.tables.table import Table
-from warehouse.columns import TEXT
-from warehouse.dtypes import DTYPES
-from warehouse.errors import UnknownFormatError
+from calib.ingest.reading import Reading
+from calib.ingest.tables.aiconfigurator import US_PER_MS
+from calib.ingest.tables.fields import Field, Vocabulary
+from calib.ingest.tables.operations import measurements_reading
+from calib.ingest.tables.table import Table
+from calib.warehouse.columns import TEXT
+from calib.warehouse.dtypes import DTYPES
+from calib.warehouse.errors import UnknownFormatError
 
 DTYPE = "fp16"
 

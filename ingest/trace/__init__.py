@@ -4,16 +4,16 @@ from pathlib import Path
 
 import polars as pl
 
-from ingest.content import Content
-from ingest.reading import Reading, ReadOptions
-from ingest.spool import Shelf, table_of
-from ingest.trace import origin
-from ingest.trace.analysis import Analysis, analyse
-from ingest.trace.envelope import read_envelope
-from ingest.trace.recognition import ADVICE, lookalike, starts_like_a_trace, utf8_chunks
-from ingest.trace.stream import EVENTS_KEY, TraceStream
-from ingest.trace.timeline import Timeline, TimelineBuilder
-from warehouse.errors import InputError, UnknownFormatError
+from calib.ingest.content import Content
+from calib.ingest.reading import Reading, ReadOptions
+from calib.ingest.spool import SpillStore, table_of
+from calib.ingest.trace import origin
+from calib.ingest.trace.analysis import Analysis, analyse
+from calib.ingest.trace.kineto.envelope import read_envelope
+from calib.ingest.trace.kineto.recognition import ADVICE, lookalike, starts_like_a_trace, utf8_chunks
+from calib.ingest.trace.kineto.stream import EVENTS_KEY, TraceStream
+from calib.ingest.trace.timeline import Timeline, TimelineBuilder
+from calib.warehouse.errors import InputError, UnknownFormatError
 
 
 def recognises(content: Content) -> bool:
@@ -23,12 +23,12 @@ def recognises(content: Content) -> bool:
 
 def read(content: Content, options: ReadOptions, scratch: Path) -> Reading:
     """Read a trace in one pass."""
-    with Shelf(scratch) as shelf:
-        return _read(content, options, shelf)
+    with SpillStore(scratch) as spill:
+        return _read(content, options, spill)
 
 
-def _read(content: Content, options: ReadOptions, shelf: Shelf) -> Reading:
-    stream, timeline = _parse(content, shelf)
+def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
+    stream, timeline = _parse(content, spill)
     envelope = read_envelope(stream.envelope)
     analysis = analyse(timeline, envelope)
 
@@ -50,8 +50,8 @@ def _read(content: Content, options: ReadOptions, shelf: Shelf) -> Reading:
         kind="pytorch_trace",
         tables=analysis.tables
         | {
-            "measurements": table_of(analysis.measurements(device), shelf.scratch),
-            "events": table_of(timeline.events, shelf.scratch),
+            "measurements": table_of(analysis.measurements(device), spill.scratch),
+            "events": table_of(timeline.events, spill.scratch),
             "event_labels": timeline.labels.select("category", "name", base_ns=envelope.base_ns).with_row_index(
                 "label_id"
             ),
@@ -69,10 +69,10 @@ def _read(content: Content, options: ReadOptions, shelf: Shelf) -> Reading:
     )
 
 
-def _parse(content: Content, shelf: Shelf) -> tuple[TraceStream, Timeline]:
+def _parse(content: Content, spill: SpillStore) -> tuple[TraceStream, Timeline]:
     if not starts_like_a_trace(content):
         raise UnknownFormatError(f"this is {lookalike(content)}. {ADVICE}")
-    stream, builder = TraceStream(utf8_chunks(content)), TimelineBuilder(shelf)
+    stream, builder = TraceStream(utf8_chunks(content)), TimelineBuilder(spill)
     for batch in stream.batches():
         builder.add(batch)
     timeline = builder.finish()

@@ -6,18 +6,18 @@ from typing import Literal
 
 import polars as pl
 
-from ingest.spool import Spool
-from ingest.trace.calls import describe_callees
-from ingest.trace.collectives import settle_collectives
-from ingest.trace.coverage import coverage, time_by_reason
-from ingest.trace.envelope import Envelope
-from ingest.trace.host import drives_a_device, host_work
-from ingest.trace.kernels import kernel_work
-from ingest.trace.measurements import gather_calls, too_fast_for_a_cpu
-from ingest.trace.steps import busy_intervals, step_figures
-from ingest.trace.timeline import Role, Timeline
-from warehouse import operations
-from warehouse.columns import MEASUREMENT_COLUMNS
+from calib.ingest.spool import Spool
+from calib.ingest.trace.coverage import coverage, time_by_reason
+from calib.ingest.trace.host import drives_a_device, host_work
+from calib.ingest.trace.kernels import kernel_work
+from calib.ingest.trace.kineto.envelope import Envelope
+from calib.ingest.trace.measurements import gather_calls, too_fast_for_a_cpu
+from calib.ingest.trace.operators.calls import describe_callees
+from calib.ingest.trace.operators.collectives import settle_collectives
+from calib.ingest.trace.steps import busy_intervals, step_figures
+from calib.ingest.trace.timeline import Role, Timeline
+from calib.warehouse import operations
+from calib.warehouse.columns import MEASUREMENT_COLUMNS
 
 LAUNCH_TIME = "a launch time: the job ran on a device whose kernels the trace lacks"
 
@@ -41,7 +41,7 @@ class Analysis:
 def analyse(timeline: Timeline, envelope: Envelope) -> Analysis:
     """Measure a trace's kernels, or if it has none, its operators."""
     timing: Literal["kernel", "host"] = "kernel" if timeline.spans[Role.KERNEL].rows else "host"
-    measured, busy, collectives, times = Spool(timeline.shelf), Spool(timeline.shelf), [], []
+    measured, busy, collectives, times = Spool(timeline.spill), Spool(timeline.spill), [], []
     overhead_ns = untimed = 0
     launch_times = timing == "host" and drives_a_device(timeline)
     for work in (kernel_work if timing == "kernel" else host_work)(timeline, envelope):

@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from ingest.trace.calls import CALLEE
-from ingest.trace.timeline import DURATION_NS, NS_PER_US, Timeline
-from ingest.trace.work import Work
+from calib.ingest.trace.operators.calls import CALLEE
+from calib.ingest.trace.timeline import DURATION_NS, NS_PER_US, Timeline
+from calib.ingest.trace.work import Work
 
 _DETAILS = ("label", "annotation", "step")
 

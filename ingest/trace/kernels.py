@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ingest.spool import Spool, slices
-from ingest.trace.calls import Claim, claim
-from ingest.trace.collectives import (
+from calib.ingest.spool import Spool, slices
+from calib.ingest.trace.kineto.envelope import Envelope
+from calib.ingest.trace.nesting import best_per_point, enclosing, spread
+from calib.ingest.trace.operators.calls import Claim, claim
+from calib.ingest.trace.operators.collectives import (
     COLLECTIVE_KERNEL,
     COLLECTIVE_RANGE,
     FUSED_KERNEL,
@@ -14,13 +16,11 @@ from ingest.trace.collectives import (
     describe_collective,
     detail,
 )
-from ingest.trace.envelope import Envelope
-from ingest.trace.nesting import best_per_point, enclosing, spread
-from ingest.trace.pieces import pieces
-from ingest.trace.placing import place
-from ingest.trace.precision import TF32_KERNEL
-from ingest.trace.timeline import DURATION_NS, Role, Timeline
-from ingest.trace.work import WORK_COLUMNS, Work
+from calib.ingest.trace.operators.precision import TF32_KERNEL
+from calib.ingest.trace.pieces import pieces
+from calib.ingest.trace.placing import place
+from calib.ingest.trace.timeline import DURATION_NS, Role, Timeline
+from calib.ingest.trace.work import WORK_COLUMNS, Work
 
 _GRAPH_LAUNCH = "GraphLaunch"
 
@@ -29,7 +29,7 @@ def kernel_work(timeline: Timeline, envelope: Envelope) -> Iterator[Work]:
     """Every kernel, with its step and its owner."""
     by_correlation = slices("correlation", timeline.spans[Role.KERNEL], timeline.spans[Role.LAUNCH])
     launched = Spool(
-        timeline.shelf, (_launched(kernels, launches, timeline) for _, (kernels, launches) in by_correlation)
+        timeline.spill, (_launched(kernels, launches, timeline) for _, (kernels, launches) in by_correlation)
     )
     collectives = timeline.annotations.filter(timeline.named(COLLECTIVE_RANGE))
     for ranges, kernels in pieces(timeline.spans[Role.OPERATOR].followed_by([collectives]), launched):

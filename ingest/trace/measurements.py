@@ -2,13 +2,13 @@
 
 import polars as pl
 
-from ingest.trace.calls import CALLEE
-from ingest.trace.inputs import UNKNOWN_DTYPE
-from ingest.trace.precision import MULTIPLYING, refine_dtypes
-from ingest.trace.timeline import DURATION_NS, NS_PER_US, Timeline
-from ingest.trace.work import Work
-from warehouse import operations
-from warehouse.columns import TEXT
+from calib.ingest.trace.operators.calls import CALLEE
+from calib.ingest.trace.operators.inputs import UNKNOWN_DTYPE
+from calib.ingest.trace.operators.precision import MULTIPLYING, refine_dtypes
+from calib.ingest.trace.timeline import DURATION_NS, NS_PER_US, Timeline
+from calib.ingest.trace.work import Work
+from calib.warehouse import operations
+from calib.warehouse.columns import TEXT
 
 # Above the peaks of the largest two-socket servers, matrix units included.
 MAX_CPU_TFLOPS = {"fp64": 30, "fp32": 60}

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from warehouse.errors import InputError
+from calib.warehouse.errors import InputError
 
 MAX_MEAN_DEPTH = 100
 _ALWAYS_ALLOWED_PAIRS = 1 << 20

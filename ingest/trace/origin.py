@@ -3,9 +3,9 @@
 import polars as pl
 import xxhash
 
-from ingest.trace.envelope import Envelope
-from ingest.trace.timeline import BOUNDS, Role, Timeline
-from warehouse.devices import UNNAMED_PREFIX, built_in_catalogue, names_a_part
+from calib.ingest.trace.kineto.envelope import Envelope
+from calib.ingest.trace.timeline import BOUNDS, Role, Timeline
+from calib.warehouse.devices import UNNAMED_PREFIX, built_in_catalogue, names_a_part
 
 _JOB_WINDOW_NS = 600 * 10**9
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ingest.spool import LAST_EDGE, Spool, slices
+from calib.ingest.spool import LAST_EDGE, Spool, slices
 
 
 def pieces(ranges: Spool, *moments: Spool) -> Iterator[list[pl.DataFrame]]:

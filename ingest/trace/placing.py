@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from ingest.trace.collectives import COLLECTIVE_RANGE
-from ingest.trace.nesting import best_per_point, enclosing, spread
-from ingest.trace.timeline import Timeline
+from calib.ingest.trace.nesting import best_per_point, enclosing, spread
+from calib.ingest.trace.operators.collectives import COLLECTIVE_RANGE
+from calib.ingest.trace.timeline import Timeline
 
 _AUTOGRAD = r"^(?:autograd::engine|torch::autograd::AccumulateGrad)"
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ingest.spool import Spool, slices
-from ingest.trace.timeline import BOUNDS, NS_PER_US, Role, Timeline
-from ingest.trace.work import Work
+from calib.ingest.spool import Spool, slices
+from calib.ingest.trace.timeline import BOUNDS, NS_PER_US, Role, Timeline
+from calib.ingest.trace.work import Work
 
 _start, _end = pl.col("start"), pl.col("end")
 

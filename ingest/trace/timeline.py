@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from ingest.spool import Shelf, Spool
-from ingest.trace.schema import Args, Event
+from calib.ingest.spool import SpillStore, Spool
+from calib.ingest.trace.kineto.schema import Args, Event
 
 BATCH_EVENTS = 1 << 16
 NS_PER_US = 1000
@@ -71,9 +71,9 @@ class Timeline:
     timeless_events: int
 
     @property
-    def shelf(self) -> Shelf:
+    def spill(self) -> SpillStore:
         """Where the events wait, and whatever is made of them can."""
-        return self.events.shelf
+        return self.events.spill
 
     @cached_property
     def markers(self) -> pl.DataFrame:
@@ -108,15 +108,15 @@ def _numbering() -> defaultdict[Any, int]:
 
 
 class TimelineBuilder:
-    """Collects events on a shelf."""
+    """Collects events on a spill."""
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, spill: SpillStore) -> None:
         self._label_ids, self._thread_ids, self._signature_ids = _numbering(), _numbering(), _numbering()
         self._signature_ids[_encode(Args())]  # takes number 0
         self._labels = pl.DataFrame(schema=_LABEL_COLUMNS)
         self._pending: defaultdict[str, list[Any]] = defaultdict(list)
-        self._events = Spool(shelf)
-        self._spans: dict[Role, Spool] = {role: Spool(shelf) for role in Role if role is not Role.OTHER}
+        self._events = Spool(spill)
+        self._spans: dict[Role, Spool] = {role: Spool(spill) for role in Role if role is not Role.OTHER}
         self._timeless = 0
 
     def add(self, batch: list[Event]) -> None:

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import calib
-from calib.api import ingesting
+from calib.commands import ingest as ingesting
 from tests.calib.files import gemm_table, nccl_log, trace, write
 from tests.calib.processes import finish, is_running, start, wait_until
 from tests.calib.tasks import read_unless_log
@@ -16,7 +16,7 @@ ROWS_BY_FILE = {"a.json": 300, "b.log": 6, "c.csv": 20}
 KILL_AT_INSERT = """
 import itertools, os
 from calib.ingestion import loader
-from warehouse.store.database import _ArrowStream
+from calib.warehouse.store.database import _ArrowStream
 loader.BATCH_FILES = 2
 count, original = itertools.count(1), _ArrowStream.__init__
 _ArrowStream.__init__ = lambda *args: os.kill(os.getpid(), 9) if next(count) == {} else original(*args)

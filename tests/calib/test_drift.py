@@ -7,18 +7,22 @@ import numpy as np
 import polars as pl
 import pytest
 
-from calib.api.drifting import Drifting
-from calib.api.ingesting import Ingesting
+from calib import Warehouse
+from calib.commands.drift import judged_history, lost_series, updated_history
+from calib.warehouse.errors import CalibError, WarehouseError
+from calib.warehouse.store.database import Database
 from tests.calibrate.drift.weeks import all_reduces, gemms, history, measured, monday, saved
-from warehouse.errors import CalibError, WarehouseError
-from warehouse.store.database import Database
+
+
+def lost(warehouse):
+    return lost_series(warehouse._context, judged_history(warehouse._context))
 
 
 @pytest.fixture
 def load(tmp_path):
     def ingest(tables, name="week", **options):
-        Ingesting(tmp_path / "calib.duckdb").ingest(*saved(tmp_path, tables, name), jobs=1, **options)
-        return Drifting(tmp_path / "calib.duckdb")
+        Warehouse(tmp_path / "calib.duckdb").ingest(*saved(tmp_path, tables, name), jobs=1, **options)
+        return Warehouse(tmp_path / "calib.duckdb")
 
     return ingest
 
@@ -27,14 +31,14 @@ def load(tmp_path):
 def stepped_file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stepped")
     weeks = pl.concat(history(gemms(20), [1, 1.2, 1.2, 0.9], call_sd=0, week_sd=0))
-    Ingesting(folder / "calib.duckdb").ingest(*saved(folder, [weeks]), jobs=1)
+    Warehouse(folder / "calib.duckdb").ingest(*saved(folder, [weeks]), jobs=1)
     return folder / "calib.duckdb"
 
 
 @pytest.fixture
 def stepped(stepped_file, tmp_path):
     """A series that goes 1, 1.2, 1.2, 0.9."""
-    return Drifting(shutil.copy(stepped_file, tmp_path))
+    return Warehouse(shutil.copy(stepped_file, tmp_path))
 
 
 def test_the_gate_trips_until_the_change_is_accepted_and_ids_survive_later_weeks(cli, load):
@@ -73,10 +77,10 @@ def test_accept_all_takes_the_changes_that_were_shown_at_another_margin(cli, ste
 
 
 def test_bad_requests_are_refused_and_accept_nothing(cli, stepped):
-    unknown = cli("accept", stepped._changes()["change_id"][-1], "c123")
+    unknown = cli("accept", stepped.drift().filter("gate")["change_id"][-1], "c123")
     assert (unknown.status, "No change has the id 'c123'" in unknown.err) == (1, True)
     assert (cli("accept").status, cli("accept", "c123", "--all").status) == (2, 2)
-    assert not stepped._changes()["accepted"].any()
+    assert not stepped.drift()["accepted"].any()
     for margin in (0, -5, float("nan"), float("inf")):
         with pytest.raises(CalibError, match="margin"):
             stepped.drift(margin=margin)
@@ -87,9 +91,9 @@ def test_an_empty_warehouse_has_nothing_to_compare(cli, tmp_path):
     done = cli("drift", "--gate", "--format", "json")
     assert (done.status, done.rows, "Nothing to compare" in done.err) == (0, [], True)
     assert cli("accept", "--all", "--format", "json").rows == []
-    warehouse = Drifting(tmp_path / "calib.duckdb")
-    warehouse._update_history(jobs=1)
-    assert not any(map(len, (warehouse._cost_over_time(), warehouse._prospective(), warehouse._lost_coverage())))
+    warehouse = Warehouse(tmp_path / "calib.duckdb")
+    history = updated_history(warehouse._context, jobs=1)
+    assert not any(map(len, (history.cost_over_time(), history.prospective_errors(), lost(warehouse))))
 
 
 def test_drift_works_where_nothing_can_be_written(stepped, monkeypatch):
@@ -148,7 +152,7 @@ def test_accepting_a_change_does_not_accept_a_slow_host_that_comes_later_that_we
 
 
 def test_cost_over_time_chains_the_changes(stepped):
-    cost = stepped._cost_over_time()
+    cost = judged_history(stepped._context).cost_over_time()
     assert cost["cost"].to_numpy() == pytest.approx([1, 1.2, 1.2, 0.9])
     assert cost["baseline_cost"].to_numpy() == pytest.approx([1, 1, 1.2, 1.2])
     assert ((cost["cost_low"] < cost["cost"]) & (cost["cost"] < cost["cost_high"]))[1:].all()
@@ -156,10 +160,10 @@ def test_cost_over_time_chains_the_changes(stepped):
 
 def test_lost_coverage_trips_the_gate_until_it_is_accepted(load):
     warehouse = load([pl.concat(history(gemms(12), [1] * 5) + history(gemms(12), [1] * 3, cluster="retired"))])
-    [row] = warehouse._lost_coverage().to_dicts()
+    [row] = lost(warehouse).to_dicts()
     assert (row["cluster"], row["gate"]) == ("retired", True)
     warehouse.accept(row["change_id"], note="sold")
-    assert warehouse._lost_coverage().select("gate", "note").rows() == [(False, "sold")]
+    assert lost(warehouse).select("gate", "note").rows() == [(False, "sold")]
 
 
 def runs(rates_by_week, **columns):
@@ -194,6 +198,6 @@ def test_runs_are_told_apart_by_their_own_settings_so_a_new_mix_is_no_change(loa
 def test_a_shared_machine_flags_all_gather_alone(corpus, tmp_path):
     for week, name in enumerate(("quiet", "shared")):
         folder = corpus / "nccl/h100-waynehacking8" / name
-        Ingesting(tmp_path / "calib.duckdb").ingest(folder, measured_at=str(monday(week)), jobs=1)
-    rows = Drifting(tmp_path / "calib.duckdb").drift()
+        Warehouse(tmp_path / "calib.duckdb").ingest(folder, measured_at=str(monday(week)), jobs=1)
+    rows = Warehouse(tmp_path / "calib.duckdb").drift()
     assert dict(rows.select("op", "gate").rows()) == {"all_gather": True, "all_reduce": False, "reduce_scatter": False}

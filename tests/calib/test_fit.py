@@ -7,7 +7,8 @@ import polars as pl
 import pytest
 
 import calib
-from calibrate.fitting import assessment, groups
+from calib.calibrate.fitting import assessment, groups
+from calib.commands.calibration import results
 from tests.calibrate.costs.machines import collectives, gemms, slower
 
 RUNS = "gpu,n_gpus,n_layers,d_model,n_heads,vocab_size,seq_len,micro_batch,global_batch,step_time_s\n" + "".join(
@@ -83,8 +84,8 @@ def test_the_worst_shapes_and_the_parameters_are_shown(fitted, cli):
 
 def test_a_report_imports_nothing_heavy(fitted):
     script = (
-        "import sys; from calib.api.fitting import Fitting; Fitting(sys.argv[1]).report();"
-        "sys.exit(len({'scipy', 'statsmodels', 'calibrate.models'} & set(sys.modules)))"
+        "import sys; import calib; calib.open(sys.argv[1]).report();"
+        "sys.exit(len({'scipy', 'statsmodels', 'calib.calibrate.models'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script, fitted.path], check=False).returncode == 0
 
@@ -137,7 +138,7 @@ def test_two_fits_at_once_both_succeed_and_store_one_calibration(tmp_path, monke
 
 def test_a_fit_that_fails_to_store_leaves_nothing(tmp_path, monkeypatch):
     warehouse = ingested(tmp_path, {"gemm.csv": gemms(3)})
-    monkeypatch.setattr("warehouse.store.calibrations.store", lambda *_: 1 / 0)
+    monkeypatch.setattr("calib.warehouse.store.calibrations.store", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         warehouse.fit()
     assert count(warehouse, "_store.models") == 0
@@ -199,7 +200,7 @@ def test_training_sized_collectives_of_a_real_log_are_within_their_targets(tmp_p
     warehouse = calib.open(tmp_path / "calib.duckdb")
     warehouse.ingest(corpus / "nccl/a100-sxm-abhivijay96", jobs=1)
     warehouse.fit(jobs=1)
-    shapes = warehouse._held_out().filter(pl.col("bytes").is_between(2**20, 150 * 2**20))
+    shapes = results(warehouse._context, "held_out", None).filter(pl.col("bytes").is_between(2**20, 150 * 2**20))
     errors = dict(shapes.group_by("op").agg(100 * (pl.col("predicted_us") / pl.col("time_us") - 1).abs().mean()).rows())
     assert errors["all_gather"] <= 4.5
     assert errors["all_reduce"] <= 5

@@ -2,26 +2,25 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from calib import history as module
-from calib.api import drifting
-from calib.api.drifting import Drifting
-from calib.api.fitting import Fitting
-from calib.api.ingesting import Ingesting
-from calib.api.querying import Querying
-from calib.training import training_shapes
+from calib import Warehouse
+from calib.commands import drift as drifting
+from calib.commands import history as module
+from calib.commands.context import Context
+from calib.commands.drift import judged_history, updated_history
+from calib.commands.fit_inputs import training_shapes
+from calib.warehouse.store import drift as store
 from tests.calibrate.drift.weeks import all_reduces, gemms, history, monday, saved
 from tests.ingest.trace.building import comms, rank_trace
-from warehouse.store import drift as store
 
 
-class Job(Ingesting, Drifting, Fitting, Querying):
+class Job(Warehouse):
     def run(self, *weeks):
         self.ingest(*(path for week in weeks for path in week), jobs=1)
-        self._update_history(jobs=1)
+        updated_history(self._context, jobs=1)
         return self
 
     def results(self):
-        return training_shapes(self._database), self.drift(), self._prospective()
+        return training_shapes(self._context), self.drift(), judged_history(self._context).prospective_errors()
 
 
 def assert_same(job, results):
@@ -81,7 +80,7 @@ def test_a_weekly_run_reads_and_scores_only_the_new_week_in_batches(weeks, in_on
     assert [cells["week"].to_list() for _, cells in reads] == [[monday(4)]] * 2
     assert [len(replays) for (replays,) in scorings] == [2]
 
-    job._update_history(jobs=1)
+    updated_history(job._context, jobs=1)
     assert_same(job, in_one_run)
     assert (len(reads), len(scorings), job.path.read_bytes() == stored) == (2, 1, True)
 
@@ -94,7 +93,9 @@ def test_a_rank_that_comes_a_week_late_completes_the_collectives_of_the_week_bef
         trace.collective(100, time_us, comms("allreduce", 1000, ranks=range(2)), runs_at=1000 - time_us)
         job.ingest(trace.write(tmp_path / f"rank{number}.json"), jobs=1, measured_at=monday(number))
         job.drift()
-    assert training_shapes(job._database).filter(op="all_reduce").select("timing", "time_us").rows() == [("kernel", 50)]
+    assert training_shapes(Context.at(job.path)).filter(op="all_reduce").select("timing", "time_us").rows() == [
+        ("kernel", 50)
+    ]
 
 
 def test_prospective_error_is_that_of_the_calibration_that_users_had(tmp_path):
@@ -107,11 +108,10 @@ def test_prospective_error_is_that_of_the_calibration_that_users_had(tmp_path):
     errors = signed.filter(weeks[2]["op"] == "all_gather")
 
     job.ingest(paths[2], jobs=1)
-    assert job._prospective()["period"].to_list() == ["2026-W03"] * 2
-    scores = job._prospective(compute=True)
+    assert judged_history(job._context).prospective_errors()["period"].to_list() == ["2026-W03"] * 2
+    scores = updated_history(job._context, jobs=1).prospective_errors()
     latest = scores.filter(op="all_gather").row(-1, named=True)
     assert (latest["mape"], latest["bias"]) == pytest.approx((errors.abs().mean(), errors.mean()), rel=1e-4)
-    job._update_history(jobs=1)
     assert job.sql("select * from prospective_accuracy order by op, week").rows() == scores.rows()
 
 
@@ -120,6 +120,6 @@ def test_the_fit_follows_the_margin_of_the_settings(tmp_path):
     job.ingest(*saved(tmp_path, history(gemms(15), [1, 1, 1.1], call_sd=0, week_sd=0)), jobs=1)
     total_us = gemms(15)["time_us"].sum()
     job.drift(margin=20)
-    assert training_shapes(job._database)["time_us"].sum() == pytest.approx(1.1 * total_us)
+    assert training_shapes(Context.at(job.path))["time_us"].sum() == pytest.approx(1.1 * total_us)
     (tmp_path / "calib.toml").write_text("margin = 20")
-    assert training_shapes(job._database)["time_us"].sum() == pytest.approx(total_us)
+    assert training_shapes(Context.at(job.path))["time_us"].sum() == pytest.approx(total_us)

@@ -4,14 +4,13 @@ from datetime import datetime
 
 import pytest
 
-from calib.api.ingesting import Ingesting
-from calib.api.querying import Querying
+from calib import Warehouse
 from calib.ingestion import task
+from calib.warehouse.errors import CalibError
 from tests.calib.files import gemm_table, nccl_log, trace, write
-from warehouse.errors import CalibError
 
 
-class Store(Ingesting, Querying):
+class Store(Warehouse):
     def statuses(self, *paths, **options):
         return self.ingest(*paths, jobs=1, **options)["status"].to_list()
 

@@ -11,12 +11,11 @@ def python(code, cwd):
     return subprocess.run([sys.executable, "-c", code], cwd=cwd, capture_output=True, text=True)
 
 
-def test_a_users_file_that_hides_a_package_is_named(tmp_path):
-    (tmp_path / "ingest.py").touch()
-    assert (
-        f"{tmp_path / 'ingest.py'} hides calib's own `ingest` package. Rename it."
-        in python("import calib", tmp_path).stderr
-    )
+def test_a_users_own_modules_are_neither_run_nor_hidden(tmp_path):
+    for name in ("calibrate", "dashboards", "forecast", "ingest", "measure", "warehouse"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(__name__)")
+    done = python("import calib.commands.recalibrate, calib.commands.fit; print('ready'); import forecast", tmp_path)
+    assert (done.stdout, done.stderr) == ("ready\n", "forecast\n")
 
 
 def test_a_users_data_folder_of_the_same_name_does_no_harm(tmp_path):

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import calib
-from calibrate.prediction.document import UPGRADES, decode_model
+from calib.calibrate.prediction.document import UPGRADES, decode_model
 from tests.calibrate.costs.machines import collectives, gemm_us, gemms
 
 SHAPE = {"op": "gemm", "device": "h100", "dtype": "bf16", "m": 4096, "n": 4096, "k": 4096}
@@ -107,7 +107,7 @@ def test_models_of_an_earlier_format_are_upgraded_wherever_they_are_kept(warehou
         return math.log(models.predict(**SHAPE).select(pl.col("high_us") / pl.col("low_us")).item())
 
     before = width(warehouse)
-    monkeypatch.setattr("calibrate.prediction.document.UPGRADES", [*UPGRADES, double_the_reach])
+    monkeypatch.setattr("calib.calibrate.prediction.document.UPGRADES", [*UPGRADES, double_the_reach])
     assert [width(warehouse), width(calib.load_models(export))] == pytest.approx([2 * before] * 2)
 
 

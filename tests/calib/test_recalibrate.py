@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import calib
-from calib.api.publishing import Publishing
 from tests.calib.files import gemm_table, trace, write
 
 ROOT = Path(__file__).parents[2]
@@ -35,7 +34,7 @@ def job(cli):
 @pytest.fixture
 def no_page(monkeypatch):
     """Drawing the page takes most of a run's time."""
-    monkeypatch.setattr(Publishing, "_publish", lambda *_: None)
+    monkeypatch.setattr("calib.commands.recalibrate.publish", lambda *_: None)
 
 
 def test_the_gate_stays_tripped_until_the_change_is_accepted(cli, job, tmp_path):

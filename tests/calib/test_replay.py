@@ -3,7 +3,7 @@ import json
 import polars as pl
 import pytest
 
-from calibrate.replay import total_by
+from calib.calibrate.replay import total_by
 from tests.calib.files import trace, write
 
 SHAPES = [64 * (1 + index) for index in range(16)]  # the m of the trace's 16 GEMMs, which take 3 + m / 64 us

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from calib.api.ingesting import Ingesting
-from warehouse.store.database import Database, query
+from calib import Warehouse
+from calib.warehouse.store.database import Database, query
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def export(tmp_path):
 
     def ingest(name, lines, **options):
         (tmp_path / name).write_text("\n".join(lines.split()) + "\n")
-        outcome = Ingesting(database.path).ingest(tmp_path / name, jobs=1, **options)
+        outcome = Warehouse(database.path).ingest(tmp_path / name, jobs=1, **options)
         assert outcome["status"].to_list() == ["added"], outcome["message"][0]
         with database.reading() as connection:
             return query(connection, "select * from runs")

@@ -5,8 +5,8 @@ from http.client import HTTPConnection
 
 import pytest
 
-from calib.serving import LOOPBACK, LivePage, PageServer
-from warehouse.errors import CalibError
+from calib.commands.server import LivePage, PageServer
+from calib.warehouse.errors import CalibError
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def server(file):
-    with PageServer(LivePage(file, lambda copy, _: copy.read_text()), LOOPBACK, 0) as server:
+    with PageServer(LivePage(file, lambda copy, _: copy.read_text()), "127.0.0.1", 0) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

@@ -1,12 +1,11 @@
 import polars as pl
 import pytest
 
-from calib.api.gathering import Gathering
-from calib.api.ingesting import Ingesting
-from calib.api.querying import Querying
-from calib.api.steps import Steps
+from calib import Warehouse
+from calib.commands.contents import contents_of
+from calib.commands.steps import coverage
+from calib.warehouse.errors import CalibError
 from tests.ingest.trace.building import EPOCH_NS, Trace, comms, rank_trace, shapes
-from warehouse.errors import CalibError
 
 MM = shapes([1000, 1000], [1000, 1000])
 DAY_S = 86400
@@ -15,8 +14,8 @@ DAY_S = 86400
 def ingest(folder, *traces, **labels):
     first = len(list(folder.glob("*.json")))
     paths = [trace.write(folder / f"trace{index}.json") for index, trace in enumerate(traces, first)]
-    Ingesting(folder / "calib.duckdb").ingest(*paths, jobs=1, **labels)
-    return Steps(folder / "calib.duckdb")
+    Warehouse(folder / "calib.duckdb").ingest(*paths, jobs=1, **labels)
+    return Warehouse(folder / "calib.duckdb")
 
 
 def rank(number, *times_us, world_size=3, ranks=None, **more):
@@ -28,10 +27,10 @@ def rank(number, *times_us, world_size=3, ranks=None, **more):
     return trace
 
 
-def all_reduces(area, where="true"):
+def all_reduces(warehouse, where="true"):
     query = f"""select time_us, timing, excluded from measurements where op = 'all_reduce' and {where}
                 order by source_id, time_us"""
-    return Querying(area.path).sql(query).rows()
+    return warehouse.sql(query).rows()
 
 
 def test_a_step_is_the_union_of_the_kernels_that_it_launched(tmp_path):
@@ -49,25 +48,29 @@ def test_a_step_is_the_union_of_the_kernels_that_it_launched(tmp_path):
 
 
 def test_a_collective_costs_its_minimum_once_all_ranks_are_in(tmp_path):
-    area = ingest(tmp_path, rank(0, 700, host_name="a"), rank(1, 10, began_s=0.5, host_name="b"))
-    assert all_reduces(area) == [(700, "upper_bound", None), (10, "upper_bound", None)]
+    warehouse = ingest(tmp_path, rank(0, 700, host_name="a"), rank(1, 10, began_s=0.5, host_name="b"))
+    assert all_reduces(warehouse) == [(700, "upper_bound", None), (10, "upper_bound", None)]
     ingest(tmp_path, rank(2, 300, host_name="b"))
     waiting = "waiting for rank 1"
-    assert all_reduces(area, "nodes = 2") == [(700, "kernel", waiting), (10, "kernel", None), (300, "kernel", waiting)]
-    Ingesting(area.path).forget(2)
-    assert {timing for _, timing, _ in all_reduces(area)} == {"upper_bound"}
+    assert all_reduces(warehouse, "nodes = 2") == [
+        (700, "kernel", waiting),
+        (10, "kernel", None),
+        (300, "kernel", waiting),
+    ]
+    warehouse.forget(2)
+    assert {timing for _, timing, _ in all_reduces(warehouse)} == {"upper_bound"}
 
 
 @pytest.mark.parametrize("later_s", [1, DAY_S])
 def test_other_runs_of_a_job_are_not_its_ranks(tmp_path, later_s):
     first_run = [rank(0, 50), rank(1, 60)]
-    area = ingest(tmp_path, *first_run, *(rank(number, 70 + number, began_s=later_s) for number in range(3)))
-    assert all_reduces(area, "excluded is null") == [
+    warehouse = ingest(tmp_path, *first_run, *(rank(number, 70 + number, began_s=later_s) for number in range(3)))
+    assert all_reduces(warehouse, "excluded is null") == [
         (50, "upper_bound", None),
         (60, "upper_bound", None),
         (70, "kernel", None),
     ]
-    assert area.steps()["job"].to_list() == ["job-1"] * 2 + ["job-3"] * 3
+    assert warehouse.steps()["job"].to_list() == ["job-1"] * 2 + ["job-3"] * 3
 
 
 def three_days(folder):
@@ -79,15 +82,15 @@ def three_days(folder):
 @pytest.mark.parametrize("by", ["step", "collective", "operator"])
 @pytest.mark.parametrize("sources", [[5], [2, 9]])
 def test_chosen_traces_have_the_figures_that_they_have_among_all(tmp_path, by, sources):
-    area = three_days(tmp_path)
-    chosen = area.steps(by, source=sources)
+    warehouse = three_days(tmp_path)
+    chosen = warehouse.steps(by, source=sources)
     assert set(chosen["source_id"]) == set(sources)
-    assert chosen.equals(area.steps(by).filter(pl.col("source_id").is_in(sources)))
+    assert chosen.equals(warehouse.steps(by).filter(pl.col("source_id").is_in(sources)))
 
 
 def test_the_page_matches_the_ranks_of_the_latest_traces_with_their_whole_jobs(tmp_path, monkeypatch):
-    monkeypatch.setattr("warehouse.store.traces.trace_ids", lambda _: list(range(1, 2006)))  # five too many
-    contents = Gathering(three_days(tmp_path).path)._contents()
+    monkeypatch.setattr("calib.warehouse.store.traces.trace_ids", lambda _: list(range(1, 2006)))  # five too many
+    contents = contents_of(three_days(tmp_path)._context)
     waits = contents["steps"].select("source_id", "waiting_us").sort("source_id")
     assert waits.rows() == [(6, 400), (7, 0), (8, 300), (9, 600)]
     assert set(contents["operators"]["source_id"]) == {6, 7, 8, 9}
@@ -96,33 +99,35 @@ def test_the_page_matches_the_ranks_of_the_latest_traces_with_their_whole_jobs(t
 
 def test_each_group_of_a_job_has_its_own_minimum(tmp_path):
     pairs = [(0, 1), (0, 1), (2, 3), (2, 3)]
-    area = ingest(tmp_path, *(rank(n, 10 * (n + 1), world_size=4, ranks=pair) for n, pair in enumerate(pairs)))
-    assert all_reduces(area, "excluded is null") == [(10, "kernel", None), (30, "kernel", None)]
+    warehouse = ingest(tmp_path, *(rank(n, 10 * (n + 1), world_size=4, ranks=pair) for n, pair in enumerate(pairs)))
+    assert all_reduces(warehouse, "excluded is null") == [(10, "kernel", None), (30, "kernel", None)]
 
 
 def test_ranks_that_recorded_different_collectives_are_not_matched(tmp_path):
-    area = ingest(tmp_path, rank(0, 10, 20, world_size=2), rank(1, 30, world_size=2))
-    assert {timing for _, timing, _ in all_reduces(area)} == {"upper_bound"}
+    warehouse = ingest(tmp_path, rank(0, 10, 20, world_size=2), rank(1, 30, world_size=2))
+    assert {timing for _, timing, _ in all_reduces(warehouse)} == {"upper_bound"}
 
 
 def test_gloo_ranks_give_a_host_time(tmp_path):
     ranks = (rank_trace(number, device=None, backend="gloo") for number in range(2))
-    area = ingest(tmp_path, *(t.annotation("gloo:all_reduce", 5, 9 + n, shapes([8])) for n, t in enumerate(ranks)))
-    assert all_reduces(area) == [(9, "host", None), (10, "host", "waiting for rank 0")]
+    warehouse = ingest(tmp_path, *(t.annotation("gloo:all_reduce", 5, 9 + n, shapes([8])) for n, t in enumerate(ranks)))
+    assert all_reduces(warehouse) == [(9, "host", None), (10, "host", "waiting for rank 0")]
 
 
 def test_waiting_is_told_from_transfer_and_outlasts_pruning(tmp_path, cli):
     long_ago = {"began_s": -1000 * DAY_S}
-    area = ingest(tmp_path, rank(0, 990, 900, **long_ago), rank(1, 10, 20, **long_ago), rank(2, 300, 15, **long_ago))
+    warehouse = ingest(
+        tmp_path, rank(0, 990, 900, **long_ago), rank(1, 10, 20, **long_ago), rank(2, 300, 15, **long_ago)
+    )
     assert cli("prune", "--older-than-days", "1").status == 0
-    assert Querying(area.path).sql("select count(*) from events").item() == 0
-    assert area.steps().select("transfer_us", "waiting_us", "waited_for", "straggler", "bottleneck").rows() == [
+    assert warehouse.sql("select count(*) from events").item() == 0
+    assert warehouse.steps().select("transfer_us", "waiting_us", "waited_for", "straggler", "bottleneck").rows() == [
         (25, 980 + 885, 1, 1, "waiting"),
         (25, 5, 2, 1, "idle"),
         (25, 290, 1, 1, "idle"),
     ]
-    assert area.steps(source=3)["straggler"].to_list() == [1]
-    longest = area.steps("collective").select("rank", "time_us", "transfer_us", "waiting_us", "waited_for")
+    assert warehouse.steps(source=3)["straggler"].to_list() == [1]
+    longest = warehouse.steps("collective").select("rank", "time_us", "transfer_us", "waiting_us", "waited_for")
     assert longest.row(0) == (0, 990, 10, 980, 1)
     shown = cli("steps")
     assert "straggler is rank 1" in shown.err
@@ -130,22 +135,22 @@ def test_waiting_is_told_from_transfer_and_outlasts_pruning(tmp_path, cli):
 
 
 def test_a_rank_that_is_last_by_a_hair_is_no_straggler(tmp_path, cli):
-    area = ingest(tmp_path, rank(0, 510, world_size=2), rank(1, 500, world_size=2))
-    assert area.steps().select("waiting_us", "waited_for", "straggler").rows() == [(10, 1, None), (0, None, None)]
+    warehouse = ingest(tmp_path, rank(0, 510, world_size=2), rank(1, 500, world_size=2))
+    assert warehouse.steps().select("waiting_us", "waited_for", "straggler").rows() == [(10, 1, None), (0, None, None)]
     assert "straggler" not in cli("steps").err
 
 
 def test_operators_and_annotations_have_their_rates_and_leave_no_time_out(tmp_path):
     trace = Trace().step(1, 1, 90).annotation("mlp", 5, 60).call("aten::mm", 10, 10, MM).call("aten::mm", 30, 30, MM)
     trace.call("aten::copy_", 50, 10, shapes([10**6], [10**6])).kernel(5000, 50, 999, "earlier")
-    area = ingest(tmp_path, trace)
+    warehouse = ingest(tmp_path, trace)
     columns = ("name", "calls", "time_us", "share_pct", "tflop_per_s", "gb_per_s", "predicted_us")
-    assert area.steps("operator").select(columns).rows() == [
+    assert warehouse.steps("operator").select(columns).rows() == [
         ("earlier", 1, 50, 50, None, None, None),
         ("aten::mm", 2, 40, 40, 100, 300, None),
         ("aten::copy_", 1, 10, 10, None, 400, None),
     ]
-    assert area.steps("annotation", step=1).select(columns).rows() == [("mlp", 3, 50, 100, 80, 320, None)]
+    assert warehouse.steps("annotation", step=1).select(columns).rows() == [("mlp", 3, 50, 100, 80, 320, None)]
 
 
 def test_a_calibration_puts_predicted_beside_measured(tmp_path, cli):
@@ -162,13 +167,13 @@ def test_a_calibration_puts_predicted_beside_measured(tmp_path, cli):
 
 def test_coverage_says_how_to_record_a_better_trace(tmp_path):
     trace = Trace().call("aten::mm", 10, 24, MM).call("aten::mm", 30, 75).kernel(5, 1, 999)
-    rows = ingest(tmp_path, trace, Trace().call("aten::mm", 10, 5, MM))._coverage().rows()
+    rows = coverage(ingest(tmp_path, trace, Trace().call("aten::mm", 10, 5, MM))._context).rows()
     assert rows == [(1, 24, "75% of the time has no shapes: pass record_shapes=True to the profiler."), (2, 100, None)]
 
 
 def test_events_have_the_base_time_added(tmp_path):
-    area = ingest(tmp_path, Trace(baseTimeNanoseconds=EPOCH_NS).kernel(1.001, 2))
-    assert Querying(area.path).sql("select * from events").rows() == [(1, "kernel", "kernel", EPOCH_NS + 1001, 2000)]
+    warehouse = ingest(tmp_path, Trace(baseTimeNanoseconds=EPOCH_NS).kernel(1.001, 2))
+    assert warehouse.sql("select * from events").rows() == [(1, "kernel", "kernel", EPOCH_NS + 1001, 2000)]
 
 
 @pytest.mark.parametrize("by", ["step", "operator", "annotation", "collective"])
@@ -183,14 +188,14 @@ def test_every_table_fits_the_terminal_and_says_when_it_is_empty(tmp_path, cli, 
 
 
 def test_an_unknown_source_or_grouping_is_refused(tmp_path):
-    area = ingest(tmp_path, rank(0, 10))
+    warehouse = ingest(tmp_path, rank(0, 10))
     with pytest.raises(CalibError, match="No trace has the source id 9"):
-        area.steps(source=[1, 9])
+        warehouse.steps(source=[1, 9])
     with pytest.raises(CalibError, match="Choose step, operator"):
-        area.steps("kernel")
+        warehouse.steps("kernel")
 
 
 def test_the_longest_all_to_all_of_a_real_job_is_waiting(tmp_path, corpus):
-    Ingesting(tmp_path / "calib.duckdb").ingest(corpus / "traces/param/v100_dlrm_8_ranks", jobs=1)
-    rows = Steps(tmp_path / "calib.duckdb").steps("collective").filter(pl.col("time_us") == 7635)
+    Warehouse(tmp_path / "calib.duckdb").ingest(corpus / "traces/param/v100_dlrm_8_ranks", jobs=1)
+    rows = Warehouse(tmp_path / "calib.duckdb").steps("collective").filter(pl.col("time_us") == 7635)
     assert rows.select("op", "transfer_us", "waiting_us", "waited_for").rows() == [("all_to_all", 10, 7625, 7)]

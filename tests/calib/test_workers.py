@@ -1,8 +1,8 @@
 import pytest
 
+from calib.warehouse.errors import CalibError
 from calib.workers import TASKS_PER_WORKER, run_tasks
 from tests.calib.tasks import square_or_die
-from warehouse.errors import CalibError
 
 
 def test_a_dead_worker_costs_a_retry_and_a_fatal_item_is_singled_out(tmp_path):

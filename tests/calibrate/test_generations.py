@@ -2,9 +2,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from calibrate.generations import compare, speedup_interval
-from warehouse.columns import MEASUREMENT_COLUMNS, conform
-from warehouse.devices import built_in_catalogue
+from calib.calibrate.generations import compare, speedup_interval
+from calib.warehouse.columns import MEASUREMENT_COLUMNS, conform
+from calib.warehouse.devices import built_in_catalogue
 
 CATALOGUE = built_in_catalogue()
 A100, H100, B200 = "a100_sxm_80gb", "h100_sxm", "b200_sxm"

@@ -3,9 +3,10 @@ import polars as pl
 import pytest
 from scipy.stats import bootstrap
 
-from calibrate.runs import default_grouping, default_metrics, grouping_columns, numeric_metrics, summarise_runs
-from warehouse.columns import LABEL_COLUMNS, RUN_COLUMNS, TEXT, conform
-from warehouse.errors import CalibError
+from calib.calibrate.runs import default_grouping, default_metrics, grouping_columns, numeric_metrics, summarise_runs
+from calib.warehouse.columns import LABEL_COLUMNS, TEXT, conform
+from calib.warehouse.errors import CalibError
+from calib.warehouse.runs import RUN_COLUMNS
 
 
 def runs_of(**columns):

@@ -5,8 +5,8 @@ import math
 
 import polars as pl
 
-from dashboards.contents import Contents
-from warehouse.devices import built_in_catalogue
+from calib.dashboards.contents import Contents
+from calib.warehouse.devices import built_in_catalogue
 
 SCRIPT = "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
 TEX = r"$$\alpha$$ \(x\)"

@@ -12,10 +12,12 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import calib
-from dashboards.charts import CHARTS
-from dashboards.page import as_html
+from calib.commands.dashboard import open_server
+from calib.commands.drift import updated_history
+from calib.dashboards.charts import CHARTS
+from calib.dashboards.page import as_html
+from calib.warehouse.errors import CalibError
 from tests.dashboards.made_up import FORMULA, SCRIPT, TEX, WEEKS, all_reduces, contents, gemms, write_csv
-from warehouse.errors import CalibError
 
 SAMPLES = Path(__file__).parents[2] / "sample_traces" / "synthetic" / "h100"
 NOTE = "<b>new</b> $$driver$$"
@@ -52,7 +54,7 @@ def warehouse(folder):
     files = [*(write_csv(folder / name, rows) for name, rows in tables.items()), folder / "broken.csv"]
     warehouse = calib.open(folder / "calib.duckdb")
     warehouse.ingest(*files, SAMPLES / "2026-W52" / "job", SAMPLES / "runs.csv", jobs=1)
-    warehouse._update_history(jobs=1)
+    updated_history(warehouse._context, jobs=1)
     warehouse.fit(jobs=1)
     warehouse.accept(all=True, note=NOTE)
     warehouse.dashboard(folder / "page.html")
@@ -266,7 +268,7 @@ def test_an_empty_view_names_the_command_that_would_fill_it(tab, folder):
 def test_a_served_page_follows_the_warehouse_and_keeps_its_view(tab, tmp_path):
     served = calib.open(tmp_path / "served.duckdb")
     served.ingest(write_csv(tmp_path / "first.csv", gemms("h100_sxm")), jobs=1)
-    with served._server("127.0.0.1", 0) as server:
+    with open_server(served._context, "127.0.0.1", 0) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         tab.allowed += (server.url,)
         try:

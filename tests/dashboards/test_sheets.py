@@ -2,10 +2,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from dashboards.plots import device_looks
-from dashboards.sheets import SHEETS, models
-from dashboards.sheets.thinning import share_of_budget
-from dashboards.theme import plain_text
+from calib.dashboards.plots import device_looks
+from calib.dashboards.sheets import SHEETS, models
+from calib.dashboards.sheets.thinning import share_of_budget
+from calib.dashboards.theme import plain_text
 from tests.dashboards.made_up import SERIES, TEX, contents
 
 
@@ -66,7 +66,7 @@ def test_a_steps_parts_stack_up_to_its_length():
 
 
 def test_of_very_many_steps_those_of_the_latest_traces_are_kept(monkeypatch):
-    monkeypatch.setattr("dashboards.sheets.steps.MOST_STEPS", 20)
+    monkeypatch.setattr("calib.dashboards.sheets.steps.MOST_STEPS", 20)
     traces = [{"source_id": number, "path": f"/{number}.json", "compute_us": 1} for number in range(25)]
     assert SHEETS["steps"](contents(steps=traces))["source_id"].sort().to_list() == list(range(5, 25))
 

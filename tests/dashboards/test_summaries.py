@@ -3,8 +3,8 @@ import json
 import pytest
 from markdown_it import MarkdownIt
 
-from dashboards.findings import findings
-from dashboards.summary import as_json, as_markdown
+from calib.dashboards.findings import findings
+from calib.dashboards.summary import as_json, as_markdown
 from tests.dashboards.made_up import SCRIPT, SERIES, contents
 
 

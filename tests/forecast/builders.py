@@ -3,20 +3,20 @@
 import numpy as np
 import polars as pl
 
-from calibrate.model_set import ModelSet
-from calibrate.models import fit_model
-from calibrate.prediction.series import LabelledModel
-from forecast.correction import learn_corrections
-from forecast.costs import uncalibrated
-from forecast.defaults import resolve_plans
-from forecast.forecaster import Forecaster
-from forecast.job import work_out
-from forecast.outlook import look_ahead
-from forecast.parts import cost_parts
-from forecast.plans import Plans
-from forecast.scenario import parse_scenario
-from forecast.schedule import UNCORRECTED, schedule
-from warehouse.devices import built_in_catalogue
+from calib.calibrate.model_set import ModelSet
+from calib.calibrate.models import fit_model
+from calib.calibrate.prediction.series import LabelledModel
+from calib.forecast.correction import learn_corrections
+from calib.forecast.costs import uncalibrated
+from calib.forecast.defaults import resolve_plans
+from calib.forecast.forecaster import Forecaster
+from calib.forecast.job import work_out
+from calib.forecast.outlook import look_ahead
+from calib.forecast.parts import cost_parts
+from calib.forecast.plans import Plans
+from calib.forecast.scenario import parse_scenario
+from calib.forecast.schedule import UNCORRECTED, schedule
+from calib.warehouse.devices import built_in_catalogue
 
 CATALOGUE = built_in_catalogue()
 RUN = {

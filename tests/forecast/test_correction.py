@@ -7,8 +7,9 @@ import polars as pl
 import pytest
 from scipy.optimize import minimize
 
-from forecast.correction import held_out_runs, learn_corrections, read_corrections
-from forecast.posterior import WIDTHS, architecture_weights, fit_posterior, interval_quantile
+from calib.forecast.correction import held_out_runs, learn_corrections, read_corrections
+from calib.forecast.posterior import WIDTHS, architecture_weights, fit_posterior, interval_quantile
+from calib.warehouse.errors import CalibError
 from tests.forecast.builders import (
     CATALOGUE,
     SCENARIO,
@@ -20,7 +21,6 @@ from tests.forecast.builders import (
     runs,
     timed,
 )
-from warehouse.errors import CalibError
 
 TABLE = runs(
     *(

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from forecast.memory import activations_gib
-from forecast.sweep import sweep_batch
+from calib.forecast.memory import activations_gib
+from calib.forecast.sweep import sweep_batch
 from tests.forecast.builders import SCENARIO, figures, job_of, learnt_from, outlook_of, plans, runs, timed
 
 ARITHMETIC = """

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forecast import diloco, step_graph
-from forecast.graph import Graph
-from forecast.scenario import Diloco
-from forecast.step_graph import add_step, stage_order
+from calib.forecast import diloco, step_graph
+from calib.forecast.graph import Graph
+from calib.forecast.scenario import Diloco
+from calib.forecast.step_graph import add_step, stage_order
+from calib.warehouse.errors import CalibError
 from tests.forecast.builders import on_paper
-from warehouse.errors import CalibError
 
 
 def graph_of(schedule):

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from forecast.hugging_face import doubt_config, read_config
-from forecast.presets import PRESETS, find_preset
-from warehouse.errors import InputError
+from calib.forecast.hugging_face import doubt_config, read_config
+from calib.forecast.presets import PRESETS, find_preset
+from calib.warehouse.errors import InputError
 
 # The sizes of the published checkpoints. Phi-1.5 has biases, which the count leaves out.
 PUBLISHED = {

@@ -3,10 +3,10 @@ import re
 import polars as pl
 import pytest
 
-from calibrate.model_set import ModelSet
-from forecast.defaults import resolve_plans
+from calib.calibrate.model_set import ModelSet
+from calib.forecast.defaults import resolve_plans
+from calib.warehouse.errors import InputError
 from tests.forecast.builders import CATALOGUE, gemms, operation_model, predict, runs
-from warehouse.errors import InputError
 
 REFUSED = [
     ({"gpu": None}, "no gpu"),

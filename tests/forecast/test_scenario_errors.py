@@ -1,7 +1,7 @@
 import pytest
 
+from calib.warehouse.errors import InputError
 from tests.forecast.builders import SCENARIO, figures, outlook_of
-from warehouse.errors import InputError
 
 SECOND_ISLAND = '[[island]]\ngpu = "A100"\nnodes = 1\n'
 

@@ -4,11 +4,11 @@ import numpy as np
 import polars as pl
 import pytest
 
-from forecast import search
-from forecast.layouts import island_options
-from forecast.search import search_deployments
+from calib.forecast import search
+from calib.forecast.layouts import island_options
+from calib.forecast.search import search_deployments
+from calib.warehouse.errors import InputError
 from tests.forecast.builders import figures, job_of, outlook_of, predict, runs
-from warehouse.errors import InputError
 
 BATCH, PARAMS = 12, 4e8
 POOLS = {"h100": (2, 7.0), "a100": (2, 2.0)}  # nodes of two GPUs, and each node's price

@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from ingest.content import Content, digest_of
-from warehouse.errors import InputError
+from calib.ingest.content import Content, digest_of
+from calib.warehouse.errors import InputError
 
 DATA = b"0123456789" * 1000
 

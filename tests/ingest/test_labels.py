@@ -3,7 +3,7 @@ from pathlib import PurePath
 
 import pytest
 
-from ingest.labels import date_in_path
+from calib.ingest.labels import date_in_path
 
 
 @pytest.mark.parametrize(

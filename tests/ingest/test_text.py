@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ingest.text import decode_text
+from calib.ingest.text import decode_text
 
 TEXT = "time (µs);site\n10,5;Zürich – Süd\n"
 

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from forecast.architecture import Architecture
-from measure.catalogue import Configuration, catalogue
-from measure.groups import Process, groups, message_sizes
+from calib.forecast.architecture import Architecture
+from calib.measure.catalogue import Configuration, catalogue
+from calib.measure.groups import Process, groups, message_sizes
 
 MIB = 1 << 20
 

@@ -66,12 +66,12 @@ def test_two_gloo_ranks_time_three_collectives_that_ingest_reads(store, cli):
 
 
 def test_collectives_are_found_under_the_names_that_older_releases_give_them(torch, monkeypatch):
-    from measure.collectives import CALLS
+    from calib.measure.collectives import CALLS
 
     older = SimpleNamespace(
         all_gather_into_tensor=lambda into, source, group: (into, source),
         reduce_scatter_tensor=lambda into, source, group: (into, source),
     )
-    monkeypatch.setattr("measure.collectives.distributed", older)
+    monkeypatch.setattr("calib.measure.collectives.distributed", older)
     assert CALLS["all_gather"]("whole", "share", None) == ("whole", "share")
     assert CALLS["reduce_scatter"]("whole", "share", None) == ("share", "whole")

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from forecast.architecture import Architecture
-from measure.catalogue import Configuration
+from calib.forecast.architecture import Architecture
+from calib.measure.catalogue import Configuration
 
 
 def test_a_tiny_catalogue_is_recorded_and_lands_with_its_shapes(torch, cli):
@@ -35,15 +35,15 @@ def small(**changes):
 
 @pytest.mark.parametrize("changes", [{}, {"tied_embeddings": True}])
 def test_the_model_has_the_parameters_that_forecasts_count(torch, changes):
-    from measure.transformer import Transformer
+    from calib.measure.transformer import Transformer
 
     model = small(**changes)
     assert sum(weights.numel() for weights in Transformer(model).parameters()) == model.n_params
 
 
 def test_a_narrow_type_is_what_the_products_run_in(torch):
-    from measure.machine import find_machine
-    from measure.training import Trainer
+    from calib.measure.machine import find_machine
+    from calib.measure.training import Trainer
 
     trainer = Trainer(
         find_machine(cpu=True, dtype="bf16"), Configuration(architecture=small(), seq_len=8, micro_batch=2)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from calib.api.measuring import Measuring
-from warehouse.errors import CalibError
+from calib import Warehouse
+from calib.warehouse.errors import CalibError
 
 
 class Script:
@@ -26,16 +26,16 @@ class Script:
 @pytest.fixture
 def script(torch, monkeypatch):
     script = Script()
-    monkeypatch.setattr("measure.campaign.Trainer", script.start)
-    monkeypatch.setattr("measure.campaign.monotonic", lambda: script.clock_s)
-    monkeypatch.setattr("measure.campaign.gc.collect", lambda: None)
-    monkeypatch.setattr("measure.machine.Machine.flops_per_s", lambda _: 1e13)
+    monkeypatch.setattr("calib.measure.campaign.Trainer", script.start)
+    monkeypatch.setattr("calib.measure.campaign.monotonic", lambda: script.clock_s)
+    monkeypatch.setattr("calib.measure.campaign.gc.collect", lambda: None)
+    monkeypatch.setattr("calib.measure.machine.Machine.flops_per_s", lambda _: 1e13)
     return script
 
 
 @pytest.fixture
 def measure(script, tmp_path):
-    return lambda **options: Measuring().measure(tmp_path / "out", **{"configurations": 3, "cpu": True} | options)
+    return lambda **options: Warehouse().measure(tmp_path / "out", **{"configurations": 3, "cpu": True} | options)
 
 
 def raising(error):
@@ -93,7 +93,7 @@ def test_a_configuration_that_gets_its_process_killed_twice_is_given_up(script, 
 
 def test_the_catalogue_stays_the_same_when_the_machine_seems_slower_on_resuming(script, measure, monkeypatch):
     first = measure()
-    monkeypatch.setattr("measure.machine.Machine.flops_per_s", lambda _: 1e10)
+    monkeypatch.setattr("calib.measure.machine.Machine.flops_per_s", lambda _: 1e10)
     assert measure(configurations=4)["path"][:3].equals(first["path"])
 
 
@@ -114,7 +114,7 @@ def test_a_damaged_journal_and_an_unwritable_folder_are_refused_before_any_train
         measure()
     (tmp_path / "file").touch()
     with pytest.raises(CalibError, match="can't write"):
-        Measuring().measure(tmp_path / "file", cpu=True)
+        Warehouse().measure(tmp_path / "file", cpu=True)
     assert len(script.started) == 1
 
 
@@ -126,7 +126,7 @@ def test_the_command_fails_only_if_it_has_nothing_to_ingest(script, cli):
 
 def test_a_configuration_that_breaks_the_device_stops_the_run_and_is_given_up_in_the_end(script, measure, monkeypatch):
     illegal_access = raising(RuntimeError("an illegal memory access was encountered"))
-    monkeypatch.setattr("measure.machine.Machine.synchronise", lambda _: illegal_access())
+    monkeypatch.setattr("calib.measure.machine.Machine.synchronise", lambda _: illegal_access())
     script.events = [illegal_access] * 2
     for _ in range(2):
         with pytest.raises(CalibError, match="left the device unusable: an illegal memory access"):

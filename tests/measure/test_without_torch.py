@@ -2,13 +2,13 @@ import sys
 
 import pytest
 
-from calib.api.measuring import Measuring
-from warehouse.errors import CalibError
+from calib import Warehouse
+from calib.warehouse.errors import CalibError
 
 
 def test_without_pytorch_the_command_says_how_to_install_it(cli, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.delitem(sys.modules, "measure.campaign", raising=False)
+    monkeypatch.delitem(sys.modules, "calib.measure.campaign", raising=False)
     done = cli("measure", "--out", "out")
     assert done.status == 1
     assert "[measure]" in done.err
@@ -23,4 +23,4 @@ def test_impossible_options_are_refused_by_name(cli, option, value):
     flag = f"--{option.replace('_', '-')}"
     assert cli("measure", "--out", "out", flag, value).status == 2
     with pytest.raises(CalibError, match=flag):
-        Measuring().measure("out", **{option: value})
+        Warehouse().measure("out", **{option: value})

@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 
 import calib
+from calib.warehouse.store.migrations import current_version
 from tests.released.inputs import write_inputs
-from warehouse.store.migrations import current_version
+from tests.released.uses import uses
 
 HERE = Path(__file__).parent
 SHAPES = [
@@ -39,7 +40,7 @@ def freeze(scratch):
     warehouse.drift()
     warehouse.accept(all=True, note="a new driver")
     warehouse.recalibrate(scratch / "inputs", out=scratch, jobs=1)
-    warehouse._database.compact()
+    warehouse._context.database.compact()
     views = warehouse.sql("show tables")["name"]
     expected = {
         "views": {view: view_summary(warehouse, view, warehouse.sql(f"from {view}").columns) for view in views},
@@ -53,6 +54,7 @@ def freeze(scratch):
     for name in ("calib.duckdb", "models.json"):
         (folder / f"{name}.gz").write_bytes(gzip.compress((scratch / name).read_bytes(), mtime=0))
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+    (folder / "uses.json").write_text(json.dumps(uses(warehouse, scratch)) + "\n")
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ import duckdb
 import pytest
 
 import calib
+from calib.warehouse.store.migrations import current_version
 from tests.calib.files import gemm_table, write
+from tests.released import uses
 from tests.released.freeze import HERE, predictions, view_summary
-from warehouse.store.migrations import current_version
 
 FORMATS = sorted(HERE.glob("warehouse*-models*"))
 each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
@@ -19,6 +20,15 @@ def unpacked(folder, name, tmp_path):
 
 def expected(folder):
     return json.loads((folder / "expected.json").read_text())
+
+
+def answered(folder, use):
+    return json.loads((folder / "uses.json").read_text())[use]
+
+
+@pytest.fixture
+def saved(folder, tmp_path):
+    return calib.open(unpacked(folder, "calib.duckdb", tmp_path))
 
 
 def assert_predicts_as_then(models, folder):
@@ -56,3 +66,32 @@ def test_a_released_warehouse_ends_with_the_schema_of_a_new_one(folder, tmp_path
 @each_format
 def test_a_released_export_predicts_as_it_did(folder, tmp_path):
     assert_predicts_as_then(calib.load_models(unpacked(folder, "models.json", tmp_path)), folder)
+
+
+@each_format
+def test_a_released_warehouse_forecasts_and_searches_as_it_did(folder, saved, tmp_path):
+    assert uses.forecasts(saved, uses.some_runs(saved)) == [
+        pytest.approx(row, rel=0.01) for row in answered(folder, "forecasts")
+    ]
+    assert uses.best_throughput(saved, tmp_path) == pytest.approx(answered(folder, "best_throughput"), rel=0.01)
+
+
+@each_format
+def test_a_released_warehouse_replays_as_it_did(folder, saved):
+    assert uses.replays(saved) == pytest.approx(answered(folder, "replays"), rel=1e-6)
+
+
+@each_format
+def test_a_released_warehouse_keeps_its_accepted_changes_and_passes_the_gate(folder, saved, cli):
+    assert cli("drift", "--gate").status == 0
+    assert uses.accepted(saved) == answered(folder, "accepted") != []
+    saved.fit(jobs=1)
+    assert cli("drift", "--gate").status == 0
+
+
+@each_format
+def test_a_released_warehouse_draws_its_page(folder, saved, tmp_path):
+    assert saved.dashboard(tmp_path / "index.html").read_text().lower().startswith("<!doctype html>")
+    saved.recalibrate([], out=tmp_path, jobs=1)
+    summary = (tmp_path / "summary.json").read_text()
+    assert all(change_id in summary for change_id, _, _ in answered(folder, "accepted"))

@@ -4,10 +4,11 @@ from contextlib import closing
 import duckdb
 import pytest
 
-from warehouse.errors import WarehouseError
-from warehouse.store import migrations
-from warehouse.store.database import Database, transaction
-from warehouse.store.scratch import scratch_folder
+from calib.warehouse.errors import WarehouseError
+from calib.warehouse.shapes import DIMENSIONS, ShapeColumn
+from calib.warehouse.store import migrations
+from calib.warehouse.store.database import Database, transaction
+from calib.warehouse.store.scratch import scratch_folder
 
 
 @pytest.fixture
@@ -79,7 +80,8 @@ def test_a_failed_transaction_leaves_nothing(database):
 def test_an_old_format_is_migrated_when_read_and_backed_up(database, monkeypatch):
     old = migrations.current_version()
     steps = ["alter table _store.forgotten add column why varchar", "update _store.forgotten set why = 'unknown'"]
-    monkeypatch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, *steps])
+    monkeypatch.setattr(migrations, "FORMAT", old + 2)
+    monkeypatch.setattr(migrations, "data_migrations", lambda _: steps)
     with database.reading() as connection:
         assert connection.execute("select digest, why from _store.forgotten").fetchall() == [("digest", "unknown")]
     assert fetch(database.path, "from _store.format") == [(old + 2,)]
@@ -87,11 +89,18 @@ def test_an_old_format_is_migrated_when_read_and_backed_up(database, monkeypatch
     assert fetch(backup, "from _store.format, _store.forgotten") == [(old, 1, "digest", "path")]
 
 
+def test_a_new_shape_column_reaches_an_old_warehouse_after_its_other_columns(database, monkeypatch):
+    before = [name for name, *_ in fetch(database.path, "describe measurements")]
+    column = ShapeColumn("experts", "", ("gemm",), since=migrations.current_version() + 1)
+    monkeypatch.setitem(DIMENSIONS, column.name, column)
+    with database.reading() as connection:
+        assert connection.sql("from measurements").columns == [*before, "experts"]
+
+
 def test_a_migration_that_fails_halfway_changes_nothing(database, monkeypatch):
     old = migrations.current_version()
-    monkeypatch.setattr(
-        migrations, "MIGRATIONS", [*migrations.MIGRATIONS, "delete from _store.forgotten", "from nowhere"]
-    )
+    monkeypatch.setattr(migrations, "FORMAT", old + 1)
+    monkeypatch.setattr(migrations, "data_migrations", lambda _: ["delete from _store.forgotten", "from nowhere"])
     with pytest.raises(WarehouseError, match=f"left it at format {old}"), database.reading():
         pass
     assert fetch(database.path, "from _store.format, _store.forgotten") == [(old, 1, "digest", "path")]

@@ -1,7 +1,7 @@
 import pytest
 
-from warehouse.devices import built_in_catalogue
-from warehouse.errors import InputError
+from calib.warehouse.devices import built_in_catalogue
+from calib.warehouse.errors import InputError
 
 CATALOGUE = built_in_catalogue()
 

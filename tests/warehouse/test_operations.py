@@ -3,10 +3,10 @@ import itertools
 import polars as pl
 import pytest
 
-from warehouse import operations
-from warehouse.columns import MEASUREMENT_COLUMNS, conform
-from warehouse.dtypes import canonical_dtype
-from warehouse.spreadsheets import safe_csv
+from calib.warehouse import operations
+from calib.warehouse.columns import MEASUREMENT_COLUMNS, conform
+from calib.warehouse.dtypes import canonical_dtype
+from calib.warehouse.spreadsheets import safe_csv
 
 
 def evaluate(expression, **row):

@@ -7,8 +7,9 @@ from typing import Literal
 
 import polars as pl
 
-from warehouse.operations import MEMORY_BOUND
-from warehouse.store.database import Connection, insert, query
+from calib.warehouse.operations import MEMORY_BOUND
+from calib.warehouse.store.database import Connection, insert, query
+from calib.warehouse.store.observations import SHAPE_SQL
 
 ResultTable = Literal["accuracy", "held_out", "parameters", "generation_errors"]
 LARGEST_ID = 2**31 - 1
@@ -28,7 +29,7 @@ join _store.sources using (source_id)
 """
 _SHAPE_TIMES = f"""
 select {_PERIOD}, case when list_contains($memory_bound, op) then operator end as operator,
-       m, n, k, batch, heads, kv_heads, seq_q, seq_kv, head_dim, causal, "window", bytes, ranks, nodes,
+       {SHAPE_SQL},
        median(time_us) as time_us, count(*) as calls
 from _store.measurements_of(list_min($sources), list_max($sources))
 where excluded is null and time_us > 0 and source_id in (select unnest($sources::integer[]))

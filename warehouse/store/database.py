@@ -15,9 +15,9 @@ from typing import Any
 import duckdb
 import polars as pl
 
-from warehouse.errors import WarehouseError
-from warehouse.store import migrations
-from warehouse.store.scratch import scratch_folder
+from calib.warehouse.errors import WarehouseError
+from calib.warehouse.store import migrations
+from calib.warehouse.store.scratch import scratch_folder
 
 Connection = duckdb.DuckDBPyConnection
 

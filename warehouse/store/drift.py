@@ -5,7 +5,7 @@ from datetime import date
 
 import polars as pl
 
-from warehouse.store.database import Connection, insert, query, registered
+from calib.warehouse.store.database import Connection, insert, query, registered
 
 
 def marks(connection: Connection) -> pl.DataFrame:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
-from warehouse.store.database import Connection, registered
+from calib.warehouse.store.database import Connection, registered
 
 
 class FileRecord(NamedTuple):

@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from warehouse.store.database import Connection, query
-from warehouse.store.sources import LAST_SOURCE_ID
+from calib.warehouse.store.database import Connection, query
+from calib.warehouse.store.sources import LAST_SOURCE_ID
 
 _DEVICES = """
 select device, count(*) as rows

@@ -3,28 +3,56 @@
 import logging
 from importlib.resources import files
 from pathlib import Path
+from string import Template
 
 import duckdb
 
-from warehouse.errors import WarehouseError
-from warehouse.store.scratch import scratch_folder
+from calib.warehouse.errors import WarehouseError
+from calib.warehouse.shapes import DIMENSIONS
+from calib.warehouse.store.scratch import scratch_folder
 
-# The SQL at index i takes format i + 1 to format i + 2. `schema/` always holds the latest format.
-MIGRATIONS: list[str] = []
+# A format that adds only tables, columns and views needs no more than a higher number here.
+FORMAT = 2
 
 log = logging.getLogger("calib")
 
 
 def current_version() -> int:
     """The format that this release writes."""
-    return 1 + len(MIGRATIONS)
+    return max(FORMAT, *(column.since for column in DIMENSIONS.values()))
 
 
 def create_schema(connection: duckdb.DuckDBPyConnection) -> None:
     """Create the latest format's tables and views in an empty database."""
-    scripts = sorted(files("warehouse.store").joinpath("schema").iterdir(), key=lambda script: script.name)
-    schema = "\n".join(script.read_text(encoding="utf-8") for script in scripts)
-    connection.execute(f"begin; {schema}; insert into _store.format values ({current_version()}); commit")
+    connection.execute(f"begin; {_schema()}; insert into _store.format values ({current_version()}); commit")
+
+
+def _schema() -> str:
+    """SQL that adds whatever a warehouse lacks. New columns come last, so that released ones keep their places."""
+    columns = {column: f'"{column.name}" {"boolean" if column.is_flag else "bigint"}' for column in DIMENSIONS.values()}
+    later = [sql for column, sql in columns.items() if column.since > 1]
+    additions = {
+        f"add_shape_columns_to_{table}": "".join(
+            f"alter table _store.{table} add column if not exists {sql};" for sql in later
+        )
+        for table in ("measurements", "held_out")
+    }
+    first = ", ".join(sql for column, sql in columns.items() if column.since == 1)
+    return Template("\n".join(sql for _, sql in _scripts("schema"))).safe_substitute(
+        additions, first_shape_columns=first
+    )
+
+
+def data_migrations(stored: int) -> list[str]:
+    """The SQL that rewrites the rows of a warehouse of some format, once it has the latest schema."""
+    return [sql for number, sql in _scripts("upgrades") if number > stored]
+
+
+def _scripts(folder: str) -> list[tuple[int, str]]:
+    """The SQL files of a folder, in order, each with the number that starts its name."""
+    scripts = files("calib.warehouse.store").joinpath(folder).iterdir()
+    numbered = sorted((int(script.name.partition("_")[0]), script.name, script) for script in scripts)
+    return [(number, script.read_text(encoding="utf-8")) for number, _, script in numbered]
 
 
 def not_a_warehouse(path: Path) -> WarehouseError:
@@ -65,8 +93,8 @@ def upgrade(connection: duckdb.DuckDBPyConnection, path: Path) -> None:
         (scratch / backup.name).replace(backup)
     try:
         connection.begin()
-        for migration in MIGRATIONS[version - 1 :]:
-            connection.execute(migration)
+        for sql in (_schema(), *data_migrations(version)):
+            connection.execute(sql)
         connection.execute("update _store.format set version = ?", [current_version()])
         connection.commit()
     except duckdb.Error as error:

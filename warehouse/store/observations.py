@@ -4,9 +4,11 @@ from datetime import date, timedelta
 
 import polars as pl
 
-from warehouse.operations import MEMORY_BOUND
-from warehouse.store.database import Connection, query
+from calib.warehouse.operations import MEMORY_BOUND
+from calib.warehouse.shapes import DIMENSIONS
+from calib.warehouse.store.database import Connection, query
 
+SHAPE_SQL = ", ".join(f'"{name}"' for name in DIMENSIONS)
 MAD_TO_SD = 1.4826
 
 _WEEK = "date_trunc('week', measured_at)::date"
@@ -19,7 +21,7 @@ _OBSERVATIONS = f"""
 with rows as (
     select op, dtype, device, cluster, framework, timing, version, {_WEEK} as week, source_id, hosts,
            case when op in ({", ".join(map(repr, MEMORY_BOUND))}) then operator end as operator,
-           m, n, k, batch, heads, kv_heads, seq_q, seq_kv, head_dim, causal, "window", bytes, ranks, nodes,
+           {SHAPE_SQL},
            count(*) as calls, median(time_us) as time_us, min(measured_at) as measured_at,
            case when count(*) > 1 then {MAD_TO_SD} * mad(ln(time_us)) end as log_sd
     from _store.measurements_of($lowest, $highest)

@@ -9,8 +9,7 @@ from datetime import datetime
 from itertools import chain, filterfalse, islice, product
 from typing import Any
 
-from warehouse.columns import RUN_COLUMNS
-from warehouse.runs import RESULTS
+from calib.warehouse.runs import RESULTS, RUN_COLUMNS
 
 TOLERANCE = 1e-6  # relative: a spreadsheet keeps about nine digits
 TELLING_DIGITS = 6  # two runs don't agree by chance on a result that has as many

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from warehouse.store.database import Connection, query, registered
-from warehouse.store.run_matching import KnownRuns, Run
+from calib.warehouse.store.database import Connection, query, registered
+from calib.warehouse.store.run_matching import KnownRuns, Run
 
 _PLACE = ("device", "cluster", "framework")
 _ACCOUNTS = f"""
@@ -39,6 +39,11 @@ def link_repeats(connection: Connection, first_new_id: int) -> None:
             "update _store.runs set run_key = earlier from links "
             "where run_key is null and own = (source_id::bigint << 32) + position"
         )
+
+
+def all_runs(connection: Connection) -> pl.DataFrame:
+    """The `runs` view, in an order that depends only on its content."""
+    return query(connection, "select * from runs order by all")
 
 
 def _accounts(connection: Connection, condition: str, source_id: int) -> list[Run]:

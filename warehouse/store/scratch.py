@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from warehouse.errors import WarehouseError
+from calib.warehouse.errors import WarehouseError
 
 LOCK_NAME = "lock"
 UNCLAIMED_S = 60  # how long a new folder may be without a lock, before its maker is taken for dead

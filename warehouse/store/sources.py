@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from warehouse.columns import LABEL_COLUMNS
-from warehouse.store.database import Connection, insert, little_memory, query, registered
-from warehouse.store.runs import link_repeats
+from calib.warehouse.columns import LABEL_COLUMNS
+from calib.warehouse.store.database import Connection, insert, little_memory, query, registered
+from calib.warehouse.store.runs import link_repeats
 
 LAST_SOURCE_ID = 2**31 - 1
 LABELLED_TABLES = ("measurements", "runs")
@@ -36,6 +36,11 @@ def by_digest(connection: Connection, digests: Sequence[str] | None = None) -> d
         {"all": digests is None, "digests": ",".join(digests or ())},
     ).fetchall()
     return {source.digest: source for source in map(StoredSource._make, rows)}
+
+
+def by_id(connection: Connection, source_ids: Sequence[int]) -> pl.DataFrame:
+    """Some rows of the `sources` view."""
+    return query(connection, "select * from sources where source_id in (select unnest(?)) order by 1", [source_ids])
 
 
 def forgotten_digests(connection: Connection) -> set[str]:

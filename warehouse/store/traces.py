@@ -6,9 +6,9 @@ from typing import Literal
 
 import polars as pl
 
-from warehouse.columns import SHAPE_KEY
-from warehouse.store.database import Connection, query
-from warehouse.store.sources import LAST_SOURCE_ID
+from calib.warehouse.columns import SHAPE_KEY
+from calib.warehouse.store.database import Connection, query
+from calib.warehouse.store.sources import LAST_SOURCE_ID
 
 Grouping = Literal["operator", "annotation"]
 

@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
-from calibrate.model_set import ModelSet
-from calibrate.models import fit_and_validate
-from calibrate.prediction.series import LabelledModel
-from warehouse.devices import built_in_catalogue
+from calib.calibrate.model_set import ModelSet
+from calib.calibrate.models import fit_and_validate
+from calib.calibrate.prediction.series import LabelledModel
+from calib.warehouse.devices import built_in_catalogue
 
 CATALOGUE = built_in_catalogue()
 H100 = CATALOGUE.resolve("h100_sxm")

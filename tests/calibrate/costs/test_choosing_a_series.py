@@ -1,9 +1,9 @@
 import polars as pl
 import pytest
 
-from calibrate.fitting.transfer import generation_errors
+from calib.calibrate.fitting.transfer import generation_errors
+from calib.warehouse.errors import InputError
 from tests.calibrate.costs.machines import attentions, collectives, gemm_us, gemms, labelled, mape, model_set, slower
-from warehouse.errors import InputError
 
 GEMM = {"op": "gemm", "device": "h100", "dtype": "bf16", "m": 2048, "n": 2048, "k": 2048}
 ALL_REDUCE = {"op": "all_reduce", "device": "h100", "dtype": "fp16", "bytes": 2**27, "ranks": 8}

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from calibrate.accuracy import CROSS_VALIDATION_WIDENING, median_interval, summarise
-from calibrate.models import fit_and_validate
+from calib.calibrate.accuracy import CROSS_VALIDATION_WIDENING, median_interval, summarise
+from calib.calibrate.models import fit_and_validate
 from tests.calibrate.costs.machines import H100, gemms, mape
 
 

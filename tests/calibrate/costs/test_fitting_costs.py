@@ -2,10 +2,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from calibrate.fitting.parameters import readable_parameters
-from calibrate.models import datasheet_us, fit_and_validate, fit_model, held_out_log_errors
+from calib.calibrate.fitting.parameters import readable_parameters
+from calib.calibrate.models import datasheet_us, fit_and_validate, fit_model, held_out_log_errors
+from calib.warehouse.operations import COLLECTIVES
 from tests.calibrate.costs.machines import CATALOGUE, H100, attentions, collectives, gemms, mape
-from warehouse.operations import COLLECTIVES
 
 
 def error(train, test, device=H100):

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from scipy.optimize import approx_fprime
 
-from calibrate.fitting.baseline import linear_held_out_us
-from calibrate.models import correction
-from calibrate.models.base import evaluate, part_membership, starting_parameters
-from calibrate.models.correction import Correction
-from calibrate.models.design import PHYSICS
-from calibrate.models.kernel import LEAST_NOISE, Kernel, Points, fit_kernel
+from calib.calibrate.fitting.baseline import linear_held_out_us
+from calib.calibrate.models import correction
+from calib.calibrate.models.correction import Correction
+from calib.calibrate.models.design import PHYSICS
+from calib.calibrate.models.gp_covariance import LEAST_NOISE, Kernel, Points, fit_kernel
+from calib.calibrate.models.roofline import evaluate, part_membership, starting_parameters
+from calib.warehouse.columns import SHAPE_COLUMNS, conform
 from tests.calibrate.costs.machines import gemms
-from warehouse.columns import SHAPE_COLUMNS, conform
 
 KERNEL = Kernel(np.array([3.0, 9.0, 5.0]), 0.2, 0.03)
 

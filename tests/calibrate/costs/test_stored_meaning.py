@@ -3,8 +3,8 @@
 import polars as pl
 import pytest
 
-from calibrate.models.design import PHYSICS, design_of, shape_columns, shape_keys
-from calibrate.prediction.document import format_version
+from calib.calibrate.models.design import PHYSICS, design_of, shape_columns, shape_keys
+from calib.calibrate.prediction.document import format_version
 
 HEADS = {"op": "attention", "batch": 3, "heads": 32, "kv_heads": 8, "head_dim": 64, "seq_kv": 3000, "causal": True}
 SHAPES = {

@@ -1,9 +1,9 @@
 import polars as pl
 import pytest
 
-from calibrate.drift.coverage import lost_coverage
+from calib.calibrate.drift.coverage import lost_coverage
+from calib.warehouse.columns import SERIES
 from tests.calibrate.drift.weeks import monday
-from warehouse.columns import SERIES
 
 
 def lost(today, ingested=(), **weeks):

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from calibrate.drift.memory import pack, unpack
+from calib.calibrate.drift.memory import pack, unpack
 from tests.calibrate.drift.weeks import Walked, gemms, history, measured
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from calibrate.drift.periods import version_order
+from calib.calibrate.drift.periods import version_order
 from tests.calibrate.drift.weeks import Walked, gemms, history, measured
 
 

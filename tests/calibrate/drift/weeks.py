@@ -6,11 +6,11 @@ from itertools import groupby
 import numpy as np
 import polars as pl
 
-from calibrate.drift.memory import training_frame
-from calibrate.drift.splitting import split_periods, whole_periods
-from calibrate.drift.walk import Walk
-from warehouse.columns import MOMENT, REAL, SERIES, SHAPE_COLUMNS, TEXT, WHOLE, conform
-from warehouse.devices import built_in_catalogue
+from calib.calibrate.drift.memory import training_frame
+from calib.calibrate.drift.splitting import split_periods, whole_periods
+from calib.calibrate.drift.walk import DriftDetector
+from calib.warehouse.columns import MOMENT, REAL, SERIES, SHAPE_COLUMNS, TEXT, WHOLE, conform
+from calib.warehouse.devices import built_in_catalogue
 
 FIRST_MONDAY = date(2026, 1, 5)  # of 2026-W02
 OBSERVED = {**dict.fromkeys((*SERIES, "version", "operator", "hosts", "driver"), TEXT), **SHAPE_COLUMNS, "log_sd": REAL}
@@ -68,7 +68,7 @@ class Walked:
     """`rows` has each compared period in order, and `training` what would be fitted afterwards."""
 
     def __init__(self, tables, margin=0.05, accepted=()):
-        self.walk = Walk(margin=margin, catalogue=built_in_catalogue(), accepted=frozenset(accepted))
+        self.walk = DriftDetector(margin=margin, catalogue=built_in_catalogue(), accepted=frozenset(accepted))
         weeks = groupby(split_periods(observed(tables)), lambda period: period.week)
         self.outcomes = [outcome for _, parts in weeks for outcome in self.walk.week(whole_periods(parts))]
         self.rows = [outcome.row for outcome in self.outcomes if "before" in outcome.row]

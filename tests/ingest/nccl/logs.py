@@ -2,9 +2,9 @@
 
 import json
 
-from ingest import nccl
-from ingest.content import Content
-from ingest.reading import ReadOptions
+from calib.ingest import nccl
+from calib.ingest.content import Content
+from calib.ingest.reading import ReadOptions
 
 DEVICE = "NVIDIA H100 80GB HBM3"
 MIB = 1 << 20

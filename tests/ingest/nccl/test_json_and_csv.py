@@ -3,8 +3,8 @@ from datetime import datetime
 
 import pytest
 
+from calib.warehouse.errors import InputError
 from tests.ingest.nccl.logs import ALL_TIMES, DEVICE, MIB, RCCL_CSV, RCCL_JSON, SECRET, calls, only, read, report
-from warehouse.errors import InputError
 
 RESULTS = json.loads(report())["results"]
 

@@ -2,11 +2,11 @@ from datetime import datetime
 
 import pytest
 
-from ingest import nccl
-from ingest.content import Content
+from calib.ingest import nccl
+from calib.ingest.content import Content
+from calib.warehouse.errors import InputError, UnknownFormatError
 from tests.ingest.nccl import logs
 from tests.ingest.nccl.logs import ALL_TIMES, DEVICE, MIB, calls, log, only, read, text
-from warehouse.errors import InputError, UnknownFormatError
 
 
 def with_rows(rows, header=None, footer=logs.FOOTER):

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ingest import nccl
-from ingest.content import Content
-from ingest.nccl.lines import MAX_LINE_CHARS
-from ingest.reading import ReadOptions
+from calib.ingest import nccl
+from calib.ingest.content import Content
+from calib.ingest.nccl.lines import MAX_LINE_CHARS
+from calib.ingest.reading import ReadOptions
+from calib.warehouse.errors import InputError
 from tests.ingest.nccl import logs
 from tests.ingest.nccl.logs import ALL_TIMES, RCCL_CSV, RCCL_JSON, SECRET, calls, log, only, read, text
-from warehouse.errors import InputError
 
 HOST = "41f0c2d9e7aa"
 DEBUG = f"{HOST}:52:52 [0] NCCL INFO AllReduce: 1048576 262144 float sum -1 1.00 2.00 3.00 4"

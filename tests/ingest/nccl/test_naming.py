@@ -1,7 +1,7 @@
 import pytest
 
+from calib.warehouse.errors import InputError
 from tests.ingest.nccl.logs import calls, log, only
-from warehouse.errors import InputError
 
 STORED = {"alltoall": "all_to_all", "sendrecv": "send_recv"}
 UNAMBIGUOUS = ["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "reduce", "sendrecv"]

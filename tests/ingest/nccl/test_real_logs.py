@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from ingest import nccl
-from ingest.content import Content
-from ingest.reading import ReadOptions
+from calib.ingest import nccl
+from calib.ingest.content import Content
+from calib.ingest.reading import ReadOptions
 
 
 def test_real_logs_give_their_known_totals(corpus, tmp_path):

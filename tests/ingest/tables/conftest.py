@@ -1,9 +1,9 @@
 import polars as pl
 import pytest
 
-from ingest import tables
-from ingest.content import Content
-from ingest.reading import ReadOptions
+from calib.ingest import tables
+from calib.ingest.content import Content
+from calib.ingest.reading import ReadOptions
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from datetime import UTC, datetime, timedelta, timezone
 import polars as pl
 import pytest
 
-from ingest.tables.dates import parse_moment, parse_moments
-from warehouse.errors import InputError
+from calib.ingest.tables.dates import parse_moment, parse_moments
+from calib.warehouse.errors import InputError
 
 DAYS = ["2026-01-19", "2026/1/19", "20260119", "19.01.2026", "19/01/26", "1/19/2026", "19-Jan-26", "19 January 2026",
         "Mon, Jan 19th, 2026", "2026-W04", "46041"]  # fmt: skip

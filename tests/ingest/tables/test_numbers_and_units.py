@@ -1,6 +1,6 @@
 import pytest
 
-from warehouse.errors import InputError
+from calib.warehouse.errors import InputError
 
 
 def gemms(*times, header="time_us", m="64", separator=";"):

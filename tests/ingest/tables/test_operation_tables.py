@@ -3,10 +3,10 @@ import json
 import polars as pl
 import pytest
 
-from ingest import tables
-from ingest.content import Content
-from ingest.reading import ReadOptions
-from warehouse.errors import InputError, UnknownFormatError
+from calib.ingest import tables
+from calib.ingest.content import Content
+from calib.ingest.reading import ReadOptions
+from calib.warehouse.errors import InputError, UnknownFormatError
 
 LABELS = {"framework": "VLLM", "version": "0.19.0", "device": "NVIDIA B200", "kernel_source": "flash"}
 ATTENTION = {**LABELS, "op_name": "context_attention", "batch_size": 2, "isl": 512, "num_heads": 8, "head_dim": 64,

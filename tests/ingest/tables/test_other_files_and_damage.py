@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ingest import tables
-from ingest.content import Content
-from ingest.tables import delimited, parquet
-from warehouse.errors import InputError, UnknownFormatError
+from calib.ingest import tables
+from calib.ingest.content import Content
+from calib.ingest.tables import delimited, parquet
+from calib.warehouse.errors import InputError, UnknownFormatError
 
 OPERATIONS = (
     "op,dtype,m,n,k,causal,time (ms),date,note\n"

@@ -4,10 +4,10 @@ from datetime import datetime
 import polars as pl
 import pytest
 
-from ingest import tables
-from ingest.content import Content
-from ingest.reading import ReadOptions
-from warehouse.errors import InputError, UnknownFormatError
+from calib.ingest import tables
+from calib.ingest.content import Content
+from calib.ingest.reading import ReadOptions
+from calib.warehouse.errors import InputError, UnknownFormatError
 
 
 def test_vtrain_headers_need_no_map(rows):

@@ -4,7 +4,7 @@ import io
 import polars as pl
 import pytest
 
-from warehouse.errors import InputError
+from calib.warehouse.errors import InputError
 
 HEADER = "op,device,dtype,m,n,k,time_us\n"
 FIRST, SECOND = "gemm,H100,bf16,512,4096,64,10.5\n", "gemm,H100,fp16,8192,4096,64,1210.25\n"
@@ -75,7 +75,7 @@ def test_lines_that_are_not_rows_are_left_out_with_a_warning(text, warning, rows
 
 
 def test_the_size_of_a_batch_of_rows_never_changes_the_result(rows, monkeypatch):
-    monkeypatch.setattr("ingest.tables.delimited.BATCH_ROWS", 1)
+    monkeypatch.setattr("calib.ingest.tables.delimited.BATCH_ROWS", 1)
     assert rows(SAME["blank rows"]) == WANTED
 
 

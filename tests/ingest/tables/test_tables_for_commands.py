@@ -1,8 +1,8 @@
 import pytest
 
-from ingest.reading import ReadOptions
-from ingest.tables import read_runs, read_scores, read_shapes
-from warehouse.errors import InputError
+from calib.ingest.reading import ReadOptions
+from calib.ingest.tables import read_runs, read_scores, read_shapes
+from calib.warehouse.errors import InputError
 
 
 def test_shapes_keep_their_order_their_own_columns_and_unknown_operations(save):

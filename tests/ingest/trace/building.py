@@ -3,9 +3,9 @@
 import json
 from itertools import count
 
-from ingest import trace
-from ingest.content import Content
-from ingest.reading import ReadOptions
+from calib.ingest import trace
+from calib.ingest.content import Content
+from calib.ingest.reading import ReadOptions
 
 H100 = "NVIDIA H100 80GB HBM3"
 BF16 = "c10::BFloat16"

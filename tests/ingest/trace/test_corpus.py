@@ -3,9 +3,9 @@ import json
 import polars as pl
 import pytest
 
-from ingest import trace
-from ingest.content import Content
-from ingest.reading import ReadOptions
+from calib.ingest import trace
+from calib.ingest.content import Content
+from calib.ingest.reading import ReadOptions
 from tests.ingest.trace.building import time_by_reason
 
 GEMMS = ["aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"]

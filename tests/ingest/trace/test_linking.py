@@ -1,7 +1,7 @@
 import pytest
 
+from calib.warehouse.errors import InputError
 from tests.ingest.trace.building import Trace, calls, read_text, shapes, time_by_reason
-from warehouse.errors import InputError
 
 MM = shapes([8, 16], [16, 32])
 VECTOR = shapes([100])

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 import calib
-from ingest import spool
-from ingest.spool import Shelf, Spool, batches_of, slices
-from ingest.trace import timeline
-from ingest.trace.pieces import pieces
+from calib.ingest import spool
+from calib.ingest.spool import SpillStore, Spool, batches_of, slices
+from calib.ingest.trace import timeline
+from calib.ingest.trace.pieces import pieces
 from tests.ingest.trace.building import Trace, calls, comms, one_gemm, rank_trace, shapes, time_by_reason
 
 GEMM = shapes([8, 16], [16, 32])
@@ -24,7 +24,7 @@ ATTENTION = shapes([1, 4, 64, 32], [1, 4, 64, 32], [1, 4, 64, 32])
 def little_memory(slice_rows=24):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timeline, "BATCH_EVENTS", 30)
-        patch.setattr("ingest.trace.recognition.CHUNK_BYTES", 4096)
+        patch.setattr("calib.ingest.trace.kineto.recognition.CHUNK_BYTES", 4096)
         patch.setattr(spool, "SLICE_ROWS", slice_rows)
         patch.setattr(spool, "MEMORY_BYTES", 500)
         yield
@@ -126,8 +126,8 @@ def test_collectives_launched_at_one_moment_have_the_same_ids_in_any_order(tmp_p
 
 def test_slices_are_small_and_in_order_whatever_the_order_of_the_rows(tmp_path):
     keys = pl.int_range(1000, eager=True).shuffle(seed=0).to_frame("key")
-    with little_memory(50), Shelf(tmp_path) as shelf:
-        parts = [(edge, rows["key"]) for edge, (rows,) in slices("key", Spool(shelf, keys.iter_slices(64)))]
+    with little_memory(50), SpillStore(tmp_path) as spill:
+        parts = [(edge, rows["key"]) for edge, (rows,) in slices("key", Spool(spill, keys.iter_slices(64)))]
     assert max(len(part) for _, part in parts) == 50
     assert all(part.max() < edge for edge, part in parts)
     assert [key for _, part in parts for key in part.sort()] == list(range(1000))
@@ -136,8 +136,8 @@ def test_slices_are_small_and_in_order_whatever_the_order_of_the_rows(tmp_path):
 def test_a_piece_waits_only_for_the_thread_whose_call_is_still_open(tmp_path):
     short = [(1, start, start + 1) for start in range(0, 400, 4)]
     ranges = pl.DataFrame([(0, 0, 150), (0, 10, 20), (0, 150, 250), *short], ["thread", "start", "end"], orient="row")
-    with little_memory(10), Shelf(tmp_path) as shelf:
-        parts = [rows for (rows,) in pieces(Spool(shelf, [ranges]))]
+    with little_memory(10), SpillStore(tmp_path) as spill:
+        parts = [rows for (rows,) in pieces(Spool(spill, [ranges]))]
     assert [count for rows in parts if (count := len(rows.filter(thread=0)))] == [3]
     assert max(map(len, parts)) <= 13
     assert sum(map(len, parts)) == len(ranges)

@@ -1,6 +1,6 @@
 import pytest
 
-from ingest.trace.arithmetic import ATTENTION, CONVOLUTIONS
+from calib.ingest.trace.operators.compute_ops import ATTENTION, CONVOLUTIONS
 from tests.ingest.trace.building import Trace, calls, shapes
 
 

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ingest import trace as reader
-from ingest.content import Content
-from ingest.trace import stream
-from ingest.trace.stream import TraceStream
+from calib.ingest import trace as reader
+from calib.ingest.content import Content
+from calib.ingest.trace.kineto import stream
+from calib.ingest.trace.kineto.stream import TraceStream
+from calib.warehouse.errors import InputError, UnknownFormatError
 from tests.ingest.trace.building import calls, comms, one_gemm, rank_trace, read_text, shapes
-from warehouse.errors import InputError, UnknownFormatError
 
 GEMM = [(8, 32, 16, 12.5)]
 

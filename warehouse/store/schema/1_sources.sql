@@ -1,9 +1,9 @@
 -- Tables in _store are calib's own, and may change with a migration. The views in main are public.
-create schema _store;
+create schema if not exists _store;
 
-create table _store.format (version integer not null);
+create table if not exists _store.format (version integer not null);
 
-create table _store.sources (
+create table if not exists _store.sources (
     source_id integer not null,  -- never used twice
     digest varchar not null,  -- of the decompressed content
     content_bytes bigint not null,
@@ -27,7 +27,7 @@ create table _store.sources (
 );
 
 -- The last outcome at each path, so that an unchanged file needn't be opened again.
-create table _store.files (
+create table if not exists _store.files (
     path varchar not null,
     stamp varchar not null,  -- size and times of change
     status varchar not null,  -- stored, skipped or refused
@@ -37,9 +37,9 @@ create table _store.files (
     seen_at timestamp not null
 );
 
-create table _store.forgotten (former_id integer not null, digest varchar not null, path varchar not null);
+create table if not exists _store.forgotten (former_id integer not null, digest varchar not null, path varchar not null);
 
-create view sources as select * exclude (digest) from _store.sources;
+create or replace view sources as select * exclude (digest) from _store.sources;
 
-create view refusals as
+create or replace view refusals as
 select path, status, message, seen_at from _store.files where status <> 'stored';

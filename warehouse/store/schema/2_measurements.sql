@@ -1,4 +1,4 @@
-create table _store.measurements (
+create table if not exists _store.measurements (
     source_id integer not null,
     position integer not null,  -- within the source
     op varchar not null,
@@ -10,9 +10,7 @@ create table _store.measurements (
     timing varchar not null,
     version varchar,
     measured_at timestamp not null,
-    m bigint, n bigint, k bigint, batch bigint,
-    heads bigint, kv_heads bigint, seq_q bigint, seq_kv bigint, head_dim bigint, causal boolean, "window" bigint,
-    bytes bigint, ranks bigint, nodes bigint,
+    $first_shape_columns,
     in_place boolean,
     flops double,
     memory_bytes double,
@@ -23,3 +21,4 @@ create table _store.measurements (
     annotation varchar,
     collective_id varchar
 );
+$add_shape_columns_to_measurements

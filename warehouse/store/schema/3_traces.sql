@@ -1,7 +1,9 @@
 -- Events refer to their category and name by number, which makes them several times quicker to store.
-create table _store.events (source_id integer not null, label_id uinteger not null, start_ns bigint, duration_ns bigint);
+create table if not exists _store.events (
+    source_id integer not null, label_id uinteger not null, start_ns bigint, duration_ns bigint
+);
 
-create table _store.event_labels (
+create table if not exists _store.event_labels (
     source_id integer not null,
     label_id uinteger not null,
     category varchar not null,
@@ -9,12 +11,12 @@ create table _store.event_labels (
     base_ns bigint not null  -- a trace may give its base time only after its events
 );
 
-create view events as
+create or replace view events as
 select source_id, category, name, base_ns + start_ns as start_ns, duration_ns
 from _store.events join _store.event_labels using (source_id, label_id);
 
 -- The tables from here on are filled when a trace is read, and so outlast the pruning of its events.
-create table _store.traces (
+create table if not exists _store.traces (
     source_id integer not null,
     timing varchar not null,  -- kernel or host
     traits varchar,  -- equal for the ranks of a job, but also for other runs of it; null for a process with no peers
@@ -22,7 +24,7 @@ create table _store.traces (
     ended_ns bigint not null
 );
 
-create table _store.steps (
+create table if not exists _store.steps (
     source_id integer not null,
     step bigint,
     compute_us double not null,
@@ -32,7 +34,7 @@ create table _store.steps (
 );
 
 -- All kernel time. Time that was not measured keeps its operator (or its kernel's name), annotation and step.
-create table _store.coverage (
+create table if not exists _store.coverage (
     source_id integer not null,
     reason varchar not null,
     operator varchar,
@@ -42,14 +44,14 @@ create table _store.coverage (
     time_us double not null
 );
 
-create view coverage as
+create or replace view coverage as
 select source_id, reason, sum(calls)::bigint as calls, sum(time_us) as time_us,
        100 * sum(time_us) / nullif(sum(sum(time_us)) over (partition by source_id), 0) as share_pct
 from _store.coverage group by source_id, reason;
 
 -- The ranks of one run record at the same time. Hosts' clocks may be five seconds apart, unless a rank then turns up
 -- twice: that shows runs in quick succession, and only traces that truly overlap belong together.
-create view _store.jobs as
+create or replace view _store.jobs as
 with spaced as (
     select source_id, rank, began_ns, concat(traits, ':', cluster) as kin,
            began_ns::hugeint - max(ended_ns) over (
@@ -71,7 +73,7 @@ select source_id, rank, min(source_id) over (partition by kin, near, run, turn) 
 
 -- A collective ends on all ranks together, so the rank that came last has the shortest time: the transfer itself.
 -- A filter on a view would not reach this grouping, so the macros take a range of sources and group only their jobs.
-create macro _store.meetings(lowest, highest) as table
+create or replace macro _store.meetings(lowest, highest) as table
 with job_ranks as materialized (
     from _store.jobs qualify bool_or(source_id between lowest and highest) over (partition by job)
 )
@@ -82,7 +84,7 @@ from _store.measurements join job_ranks j using (source_id)
 where collective_id is not null
 group by job, collective_id;
 
-create macro _store.measurements_of(lowest, highest) as table
+create or replace macro _store.measurements_of(lowest, highest) as table
 select * exclude (position, collective_id) from _store.measurements
 where collective_id is null and source_id between lowest and highest
 union all
@@ -97,10 +99,10 @@ left join _store.jobs j on j.source_id = m.source_id
 left join _store.meetings(lowest, highest) g on g.job = j.job and g.collective_id = m.collective_id
 where m.collective_id is not null and m.source_id between lowest and highest;
 
-create view measurements as from _store.measurements_of(0, 2147483647);
+create or replace view measurements as from _store.measurements_of(0, 2147483647);
 
 -- With some of its ranks missing, a collective's waiting is a lower bound and its transfer an upper one.
-create macro _store.collectives_of(lowest, highest) as table
+create or replace macro _store.collectives_of(lowest, highest) as table
 select m.source_id, 'job-' || j.job as job, j.rank, step, op, bytes, ranks, ranks_seen, annotation, time_us,
        case when ranks_seen > 1 then transfer_us end as transfer_us,
        case when ranks_seen > 1 then time_us - transfer_us end as waiting_us,
@@ -110,4 +112,4 @@ join _store.jobs j on j.source_id = m.source_id
 join _store.meetings(lowest, highest) g on g.job = j.job and g.collective_id = m.collective_id
 where ranks_seen <= ranks;
 
-create view collectives as from _store.collectives_of(0, 2147483647);
+create or replace view collectives as from _store.collectives_of(0, 2147483647);

@@ -1,4 +1,4 @@
-create table _store.runs (
+create table if not exists _store.runs (
     source_id integer not null,
     position integer not null,  -- within the source
     run_key bigint,  -- equal in every export that holds this run; null if no earlier source held it
@@ -20,11 +20,11 @@ create table _store.runs (
     extra varchar  -- the file's other columns, as a JSON object
 );
 
-create view _store.keyed_runs as
+create or replace view _store.keyed_runs as
 select * replace (coalesce(run_key, (source_id::bigint << 32) + position) as run_key) from _store.runs;
 
 -- A run that several exports hold counts once. It has its newest values, under the source and labels that it came with.
-create view runs as
+create or replace view runs as
 select * exclude (run_key) from (
     select
         run_key,

@@ -1,6 +1,6 @@
 -- Nothing here is ever changed. A calibration is a list of parts, each named by a digest of all that it was made from,
 -- so that the calibrations which fitted the same shapes share one copy of the model and of its results.
-create table _store.calibrations (
+create table if not exists _store.calibrations (
     calibration_id integer not null,
     created_at timestamp not null,
     seed bigint not null,
@@ -12,9 +12,9 @@ create table _store.calibrations (
     warnings varchar[] not null
 );
 
-create table _store.models (digest varchar not null, document varchar not null);  -- JSON, as in an export
+create table if not exists _store.models (digest varchar not null, document varchar not null);  -- JSON, as in an export
 
-create table _store.accuracy (
+create table if not exists _store.accuracy (
     digest varchar not null,
     op varchar not null, dtype varchar, device varchar, cluster varchar, framework varchar, timing varchar,
     shapes bigint, calls bigint,
@@ -24,22 +24,21 @@ create table _store.accuracy (
     held_out_shapes bigint, measured_time_s double, version varchar, note varchar
 );
 
-create table _store.held_out (
+create table if not exists _store.held_out (
     digest varchar not null,
     op varchar not null, dtype varchar, device varchar, cluster varchar, framework varchar, timing varchar,
-    operator varchar, m bigint, n bigint, k bigint, batch bigint,
-    heads bigint, kv_heads bigint, seq_q bigint, seq_kv bigint, head_dim bigint, causal boolean, "window" bigint,
-    bytes bigint, ranks bigint, nodes bigint,
+    operator varchar, $first_shape_columns,
     time_us double, predicted_us double, low_us double, high_us double, calls bigint, path varchar
 );
+$add_shape_columns_to_held_out
 
-create table _store.parameters (
+create table if not exists _store.parameters (
     digest varchar not null,
     op varchar not null, dtype varchar, device varchar, cluster varchar, framework varchar, timing varchar,
     parameter varchar not null, value double, unit varchar, share_of_peak double
 );
 
-create table _store.generation_errors (
+create table if not exists _store.generation_errors (
     digest varchar not null,
     op varchar not null, dtype varchar, framework varchar, timing varchar,
     from_device varchar, to_device varchar, shapes bigint,
@@ -47,10 +46,10 @@ create table _store.generation_errors (
     median_error double, median_error_low double, median_error_high double, bias double
 );
 
-create view calibrations as
+create or replace view calibrations as
 select calibration_id, created_at, seed, calib_version, inputs_digest, source_ids from _store.calibrations;
 
-create view accuracy as
+create or replace view accuracy as
 select calibration_id, created_at, results.* exclude (digest)
 from (select calibration_id, created_at, unnest(parts) as digest from _store.calibrations)
 join _store.accuracy as results using (digest);

@@ -1,13 +1,13 @@
 -- Everything here but the acceptances is derived from the sources, and is computed again when they change.
 
 -- A week's mark covers its own sources and those of all earlier weeks.
-create table _store.drift_weeks (week date not null, mark varchar not null);
+create table if not exists _store.drift_weeks (week date not null, mark varchar not null);
 
 -- Each series' memory at the end of the last few weeks, from which the next run carries on.
-create table _store.drift_memories (week date not null, memory blob not null);
+create table if not exists _store.drift_memories (week date not null, memory blob not null);
 
 -- A period that was compared with nothing has no `before` and no verdict.
-create table _store.drift_periods (
+create table if not exists _store.drift_periods (
     op varchar not null, dtype varchar, device varchar not null, cluster varchar, framework varchar,
     timing varchar not null,
     change_id varchar not null,
@@ -35,7 +35,7 @@ create table _store.drift_periods (
     replay varchar
 );
 
-create table _store.drift_replays (
+create table if not exists _store.drift_replays (
     replay varchar not null,  -- a fingerprint of the shapes that were fitted and of those that were predicted
     shapes bigint not null,
     mape double, mape_low double, mape_high double,
@@ -43,7 +43,7 @@ create table _store.drift_replays (
     bias double
 );
 
-create table _store.acceptances (
+create table if not exists _store.acceptances (
     change_id varchar not null,
     week date not null,
     verdict varchar not null,  -- when it was accepted
@@ -51,7 +51,7 @@ create table _store.acceptances (
     accepted_at timestamp not null
 );
 
-create view drift as
+create or replace view drift as
 select periods.* exclude (baseline_cost, undated, position, replay),
        accepted_at is not null as accepted, note, accepted_at
 from _store.drift_periods as periods
@@ -59,6 +59,6 @@ left join _store.acceptances as known
     on known.change_id = periods.change_id and (periods.verdict <> 'suspect' or known.verdict = 'suspect')
 where before is not null;
 
-create view prospective_accuracy as
+create or replace view prospective_accuracy as
 select op, dtype, device, cluster, framework, timing, week, version, after as period, replays.* exclude (replay)
 from _store.drift_periods join _store.drift_replays as replays using (replay);

@@ -1,1 +1,0 @@
-"""The methods of `calib.Warehouse`, one class per area, so that a command imports only what it needs."""

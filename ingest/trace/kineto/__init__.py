@@ -1,0 +1,1 @@
+"""The parser of the JSON that Kineto, PyTorch's profiler, writes."""

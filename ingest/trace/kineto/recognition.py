@@ -1,0 +1,49 @@
+"""Telling a PyTorch Profiler trace from the files that lie beside it."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+from calib.ingest.content import Content
+
+CHUNK_BYTES = 1 << 17  # small enough that a chunk and its events stay in the processor's cache
+ADVICE = "Record a trace with torch.profiler.profile, and save it with export_chrome_trace."
+
+_KINETO_KEY = rb'"(?:traceEvents|deviceProperties|computeProperties|distributedInfo|baseTimeNanoseconds)"\s*:'
+_TRACE = re.compile(rb'\s*\{\s*"schemaVersion"|\s*\{.*?' + _KINETO_KEY, re.DOTALL)
+# A rank that opens a path which another is writing empties it, and what the other wrote so far becomes zeros.
+_LOST_START = re.compile(rb'\0{8}.*?"ph"\s*:\s*"X"', re.DOTALL)
+_LOOKALIKES = {
+    rb'\s*\{\s*"schema"\s*:.{0,2000}?"nodes"\s*:': "a PyTorch execution trace, which has the graph but no kernel times",
+    rb'\s*\[\s*\{.{0,2000}?"ph"\s*:': "a bare list of events (a legacy autograd export), not a Kineto trace",
+    rb"\s*\[\s*\[(?:\s*-?\d+\s*,){3}\s*-?\d+\s*[,\]]": "a list of numbers, such as a memory timeline, not a trace",
+    rb'\s*\{\s*"rocprofiler-sdk-tool"': "rocprofiler's own output, not a PyTorch Profiler trace",
+}
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def utf8_chunks(content: Content) -> Iterator[bytes]:
+    """The content as UTF-8 with no byte-order mark, even if an editor or a shell saved it otherwise."""
+    chunks = content.chunks(CHUNK_BYTES)
+    if content.head.startswith(_WIDE_MARKS):
+        return (text.encode() for text in codecs.iterdecode(chunks, "utf-16", errors="replace"))
+    return filter(None, chain([next(chunks, b"").removeprefix(codecs.BOM_UTF8)], chunks))
+
+
+def _head(content: Content) -> bytes:
+    if content.head.startswith(_WIDE_MARKS):
+        return content.head.decode("utf-16", errors="replace").encode()
+    return content.head.removeprefix(codecs.BOM_UTF8)
+
+
+def starts_like_a_trace(content: Content) -> bool:
+    """Whether the file opens a JSON object with one of Kineto's keys, or has zeros where that was."""
+    head = _head(content)
+    return bool(_TRACE.match(head) or _LOST_START.match(head))
+
+
+def lookalike(content: Content) -> str | None:
+    """What the file is, if it is one that people mistake for a trace."""
+    head = _head(content)
+    return next((what for pattern, what in _LOOKALIKES.items() if re.match(pattern, head, re.DOTALL)), None)

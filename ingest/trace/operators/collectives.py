@@ -1,0 +1,160 @@
+"""Collectives: their kind and size, and an id that is the same on every rank that took part."""
+
+import re
+from functools import lru_cache
+
+import polars as pl
+import xxhash
+
+from calib.ingest.trace.kineto.envelope import Envelope
+from calib.ingest.trace.kineto.schema import Args, loaded, whole_number
+from calib.ingest.trace.operators.inputs import UNKNOWN_DTYPE, Call, Inputs, size_in_bytes
+from calib.warehouse.dtypes import canonical_dtype
+
+LIBRARY_KERNEL = r"^(?:void )?(?:nccl|rccl|msccl)"  # a template's name starts with its return type
+# Template arguments don't count: a softmax may be built on a `BlockAllReduce`.
+_CUSTOM_KERNEL = r"(?i)^[^<]*(?:all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce)"
+COLLECTIVE_KERNEL = f"{LIBRARY_KERNEL}|{_CUSTOM_KERNEL}"
+FUSED_KERNEL = "^triton_"  # named after its neighbours in the graph, which may be collectives
+COLLECTIVE_RANGE = "^(?:nccl|gloo):"
+
+# In names stripped of punctuation. Longer kinds come before those that they contain.
+_KINDS = {
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "customar": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
+    "send": "send_recv",
+    "recv": "send_recv",
+}
+_SHARDED = ("all_gather", "reduce_scatter")
+_PAIR = 2
+
+
+@lru_cache(maxsize=1024)
+def _kind(name: str) -> str | None:
+    bare = re.sub("[^a-z]", "", name.lower())
+    return None if name.startswith("aten::") else next((op for word, op in _KINDS.items() if word in bare), None)
+
+
+def describe_collective(name: str, args: Args, envelope: Envelope) -> Call | None:
+    """What an operator, an annotation or a kernel says about the collective that it is part of."""
+    op = _kind(args.collective or name)
+    if op is None:
+        return None
+    call = _from_counts(op, args, envelope) if args.collective else _from_tensors(op, name, Inputs(args))
+    return call._replace(ranks=_PAIR, nodes=None, group=None) if op == "send_recv" else call
+
+
+def detail(call: Call | None) -> int:
+    """How much a description tells. Of the events around a collective's launch, the most telling describes it."""
+    if call is None:
+        return 0
+    known = (call.bytes is not None, call.operator is not None, call.ranks is not None, call.dtype != UNKNOWN_DTYPE)
+    return 1 + sum(flag << place for place, flag in enumerate(reversed(known)))
+
+
+def _from_counts(op: str, args: Args, envelope: Envelope) -> Call:
+    counts = [whole_number(loaded(count)) for count in (args.elements_in, args.elements_out)]
+    elements = max((count for count in counts if count is not None), default=None)
+    spelling, name, members = loaded(args.dtype), loaded(args.group_name), loaded(args.group_ranks)
+    dtype = canonical_dtype(spelling) if isinstance(spelling, str) else UNKNOWN_DTYPE
+    return Call(
+        op,
+        dtype,
+        bytes=None if elements is None else size_in_bytes(elements, dtype),
+        ranks=whole_number(loaded(args.group_size)) or None,
+        nodes=_nodes(members, len(envelope.devices)),
+        operator=f"nccl:{args.collective}",
+        group=None if name is None else xxhash.xxh32_hexdigest(f"{name}{members}".encode()),
+        sequence=whole_number(loaded(args.sequence)),
+    )
+
+
+def _nodes(members: object, gpus_per_node: int) -> int | None:
+    """A process that sees one GPU may share its node, so that tells nothing."""
+    ranks = loaded(members.encode()) if isinstance(members, str) else members
+    if gpus_per_node < _PAIR or not isinstance(ranks, list) or not all(type(rank) is int for rank in ranks):
+        return None
+    return len({rank // gpus_per_node for rank in ranks}) or None
+
+
+def _from_tensors(op: str, name: str, inputs: Inputs) -> Call:
+    slots = [slot for slot in inputs.slots if slot]
+    if not slots:
+        return Call(op)
+    sizes, dtype = [sum(tensor.bytes for tensor in slot) for slot in slots[:2]], slots[0][0].dtype
+    if op in _SHARDED and len(sizes) == _PAIR and 0 < min(sizes) < max(sizes):
+        return Call(op, dtype, bytes=max(sizes), ranks=max(sizes) // min(sizes))
+    if name.startswith("c10d::") and op != "all_reduce":  # its first slot is the output, so the annotation knows better
+        return Call(op)
+    return Call(op, dtype, bytes=sizes[0], per_rank=op in ("all_gather", "gather"))
+
+
+def settle_collectives(calls: pl.DataFrame, envelope: Envelope) -> pl.DataFrame:
+    """Fill in the `ranks`, `nodes`, `bytes`, `collective_id` and `excluded` of collective calls, in launch order."""
+    calls = calls.sort("asked_at", "op", _size_on_every_rank(), maintain_order=True)  # every rank breaks ties alike
+    ranks, is_pair = pl.col("ranks"), pl.col("op") == "send_recv"
+    # NCCL gives each group its own stream, so one collective of known size tells the size of the others there.
+    library_stream = pl.when("library").then("stream")
+    sibling = pl.when(~is_pair & pl.col("library")).then(ranks)
+    shared = pl.when(sibling.min() == sibling.max()).then(sibling.max()).over(library_stream)
+    streams = calls.filter("library", ~is_pair)["stream"].n_unique()
+    calls = calls.with_columns(ranks=pl.coalesce(ranks, shared, pl.lit(_usual_size(envelope, streams), pl.Int64)))
+
+    everyone = ranks == pl.lit(envelope.world_size, pl.Int64)
+    calls = calls.with_columns(
+        bytes=pl.when("per_rank").then(pl.col("bytes") * ranks).otherwise("bytes"),
+        nodes=pl.coalesce("nodes", _nodes_of_job(everyone, envelope)),
+        group=pl.when(~is_pair).then(pl.coalesce("group", pl.when(everyone).then(pl.lit("all")))),
+    )
+    unfit = (
+        pl.when(pl.col("bytes").is_null() & ~pl.col("per_rank"))
+        .then(pl.lit("the trace doesn't record the collective's size"))
+        .when(ranks.is_null())
+        .then(pl.lit("the trace doesn't record the size of the group"))
+        .when(ranks == 1)
+        .then(pl.lit("a group of one rank moves no data"))
+        .when(~pl.col("library"))
+        .then(pl.lit("a custom collective kernel, whose cost isn't NCCL's"))
+    )
+    return calls.with_columns(
+        collective_id=pl.when(ranks > 1).then(_collective_id()),
+        excluded=pl.coalesce("excluded", unfit),
+        timing=pl.lit("upper_bound"),
+    )
+
+
+def _size_on_every_rank() -> pl.Expr:
+    """Only all-to-alls may differ in size from rank to rank."""
+    return pl.when(pl.col("op") != "all_to_all").then("bytes").fill_null(0)
+
+
+def _collective_id() -> pl.Expr:
+    """The k-th of n, so that ranks whose recordings hold different numbers of collectives aren't matched wrongly."""
+    peers = ("group", "step", "op")
+    place = pl.format(
+        "{}:{}/{}", pl.col("step").fill_null(-1), pl.int_range(pl.len()).over(peers), pl.len().over(peers)
+    )
+    order = pl.coalesce(pl.format("#{}:{}", "sequence", pl.int_range(pl.len()).over("group", "sequence")), place)
+    return pl.format("{}:{}:{}:{}", "group", order, "op", _size_on_every_rank())
+
+
+def _usual_size(envelope: Envelope, streams: int) -> int | None:
+    """The size of a group that the trace doesn't describe, if only one is possible."""
+    if len(envelope.group_sizes) == 1:
+        return min(envelope.group_sizes)
+    return envelope.world_size if streams <= 1 and not envelope.group_sizes else None
+
+
+def _nodes_of_job(everyone: pl.Expr, envelope: Envelope) -> pl.Expr:
+    gpus = len(envelope.devices)
+    if gpus < _PAIR or envelope.world_size is None:
+        return pl.lit(None, pl.Int64)
+    nodes = -(-envelope.world_size // gpus)
+    return pl.when(everyone | pl.lit(nodes == 1)).then(pl.lit(nodes, pl.Int64))

@@ -1,0 +1,128 @@
+"""An operator's recorded arguments, and the description of a call that is made from them."""
+
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+from calib.ingest.trace.kineto.schema import Args, loaded, whole_number
+from calib.warehouse.dtypes import canonical_dtype, describe_dtype
+
+UNKNOWN_DTYPE = "unknown"
+UNKNOWN_ELEMENT_BYTES = 4
+_NOT_TENSORS = frozenset(
+    ("Scalar", "ScalarList", "GenericList", "Int", "Double", "Bool", "String", "Device", "None", "")
+)
+_INDEX_DTYPES = ("int", "uint", "bool")
+
+
+class Call(NamedTuple):
+    """What one call did, in the warehouse's terms."""
+
+    op: str
+    dtype: str = UNKNOWN_DTYPE
+    m: int | None = None
+    n: int | None = None
+    k: int | None = None
+    batch: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    seq_q: int | None = None
+    seq_kv: int | None = None
+    head_dim: int | None = None
+    causal: bool | None = None
+    window: int | None = None
+    bytes: int | None = None
+    ranks: int | None = None
+    nodes: int | None = None
+    excluded: str | None = None
+    operator: str | None = None  # if the event's own name says less
+    group: str | None = None  # a mark of a collective's process group
+    sequence: int | None = None  # a collective's number within its group
+    per_rank: bool = False  # `bytes` is one rank's share of a collective
+
+    @property
+    def sized(self) -> bool:
+        """Whether the amount of work is known."""
+        return not (self.bytes is None and self.m is None and self.heads is None)
+
+
+class Tensor(NamedTuple):
+    """One tensor argument."""
+
+    dims: list[int]
+    dtype: str
+
+    @property
+    def elements(self) -> int:
+        """The product of its dimensions."""
+        return prod(self.dims)
+
+    @property
+    def bytes(self) -> int:
+        """Its size, if it is dense."""
+        return size_in_bytes(self.elements, self.dtype)
+
+
+def size_in_bytes(elements: int, dtype: str) -> int:
+    """The size of a number of elements."""
+    if dtype == UNKNOWN_DTYPE:
+        return elements * UNKNOWN_ELEMENT_BYTES
+    return elements * round(describe_dtype(dtype).element_bytes * 8) // 8
+
+
+@lru_cache(maxsize=256)
+def _element_type(spelling: str) -> str | None:
+    """A slot's dtype; None if it holds no tensor."""
+    if spelling in _NOT_TENSORS:
+        return None
+    if spelling == "TensorList":
+        return UNKNOWN_DTYPE
+    return canonical_dtype(spelling)
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _dims(value: Any) -> list[int] | None:
+    sizes = [size for size in map(whole_number, _list(value)) if size is not None]
+    return sizes if isinstance(value, list) and len(sizes) == len(value) else None
+
+
+class Inputs:
+    """Arguments by their slot in the operator's schema."""
+
+    def __init__(self, args: Args) -> None:
+        self._values = args.values
+        types = _list(loaded(args.types))
+        self.slots: list[list[Tensor]] = []  # each has no tensor, one, or those of a list
+        for slot, dims in enumerate(_list(loaded(args.dims or args.early_dims))):
+            if slot < len(types):
+                dtype = _element_type(types[slot]) if isinstance(types[slot], str) else None
+            else:
+                dtype = UNKNOWN_DTYPE
+            self.slots.append(_tensors(dims, dtype) if dtype else [])
+        self.tensors = [tensor for slot in self.slots for tensor in slot]
+
+    def tensor(self, slot: int) -> Tensor:
+        """The tensor in a slot. Raises IndexError if there is none."""
+        return self.slots[slot][0]
+
+    def value(self, slot: int | None) -> Any:
+        """A flag, number or list of numbers; None if the trace doesn't record it."""
+        values = _list(loaded(self._values))
+        text = values[slot] if slot is not None and slot < len(values) else None
+        return loaded(text.lower().encode()) if isinstance(text, str) else None
+
+    def main_dtype(self) -> str:
+        """The dtype of the largest tensor, passing over indices and masks if there are real numbers."""
+        real = [tensor for tensor in self.tensors if tensor.dims and not tensor.dtype.startswith(_INDEX_DTYPES)]
+        return max(real or self.tensors, key=lambda tensor: tensor.bytes).dtype
+
+
+def _tensors(dims: Any, dtype: str) -> list[Tensor]:
+    if not dims:  # a typed slot holds a 0-d tensor; any other, a scalar or a list too long to record
+        return [] if dtype == UNKNOWN_DTYPE else [Tensor([], dtype)]
+    if sizes := _dims(dims):
+        return [Tensor(sizes, dtype)]
+    return [Tensor(member, dtype) for member in map(_dims, _list(dims)) if member is not None]

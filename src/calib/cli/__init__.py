@@ -1,0 +1,86 @@
+"""The `calib` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import atexit
+import gc
+import io
+import logging
+import signal
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from calib.cli import (
+    comparing,
+    drifting,
+    fitting,
+    forecasting,
+    ingesting,
+    measuring,
+    publishing,
+    querying,
+    recalibrating,
+    replaying,
+    runs,
+    steps,
+)
+from calib.cli.messages import StderrHandler, say
+from calib.cli.options import ExitStatus
+from calib.version import __version__
+from calib.warehouse.errors import CalibError
+
+ALLOCATIONS_PER_COLLECTION = 50_000
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for area in (
+    ingesting,
+    fitting,
+    drifting,
+    comparing,
+    recalibrating,
+    publishing,
+    runs,
+    steps,
+    replaying,
+    forecasting,
+    measuring,
+    querying,
+):
+    app.add_typer(area.app)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"calib {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def calib(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the release and exit.")
+    ] = False,
+) -> None:
+    """Cost models for LLM training that say how wrong they are. Start with `calib ingest traces/`."""
+
+
+def main() -> None:
+    """Run the command line, turning errors into messages and exit statuses."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # cron's locale may be ASCII, and JSON and CSV are always UTF-8
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    logging.getLogger("calib").addHandler(StderrHandler())
+    logging.getLogger("calib").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Nearly all objects are the libraries' own and last to the end, so searching them for garbage only costs time.
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
+    atexit.register(gc.freeze)
+    try:
+        app(prog_name="calib")
+    except CalibError as error:
+        say(f"error: {error}")
+        sys.exit(ExitStatus.REFUSED)
+    except Exception:
+        traceback.print_exc()
+        say("This is a fault in calib, not in your input. Please report it with the text above.")
+        sys.exit(ExitStatus.FAULT)

@@ -1,0 +1,101 @@
+"""The commands that find changes and accept them."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from calib.cli.messages import progress_bar, say, suggest
+from calib.cli.options import AllOption, DbOption, ExitStatus, Format, FormatOption, MarginOption
+
+if TYPE_CHECKING:
+    import polars as pl
+
+EXPLAINED = 10
+BY_URGENCY = ("drift", "local", "suspect", "undecided", "stable")
+
+app = typer.Typer()
+
+
+@app.command()
+def drift(
+    margin: MarginOption = None,
+    gate: Annotated[bool, typer.Option("--gate", help="Exit with 3 while a latest change is not accepted.")] = False,
+    all_rows: AllOption = False,
+    db: DbOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Compare each week and version of a series with those before it."""
+    from calib.api import Warehouse
+    from calib.cli.output import DEFAULT_ROWS, emit
+
+    rows = Warehouse(db, progress=progress_bar).drift(margin=margin)
+    emit(rows, format, view=_comparisons_view, limit=None if all_rows else DEFAULT_ROWS)
+    if rows.is_empty():
+        say("Nothing to compare yet. That takes two weeks or versions of a series, with dates or a --cluster.")
+        suggest("calib ingest PATH --cluster NAME --measured-at DATE")
+        return
+    tripping = rows.filter("gate").sort("week", descending=True, maintain_order=True)
+    _explain(rows, tripping)
+    suggest("calib accept CHANGE_ID --note TEXT" if len(tripping) else "calib fit")
+    if gate and len(tripping):
+        raise typer.Exit(ExitStatus.GATE_TRIPPED)
+
+
+@app.command()
+def accept(
+    change_ids: Annotated[list[str] | None, typer.Argument(metavar="CHANGE_ID...", help="From `calib drift`.")] = None,
+    all_changes: Annotated[bool, typer.Option("--all", help="Accept every change that isn't yet.")] = False,
+    note: Annotated[str | None, typer.Option("--note", help="Why it happened; the dashboards show it.")] = None,
+    db: DbOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Mark changes as known, so that the gate passes."""
+    if bool(change_ids) == all_changes:
+        raise typer.BadParameter("name the changes, or pass --all, but not both.", param_hint="CHANGE_ID")
+    from calib.api import Warehouse
+    from calib.cli.output import emit
+
+    rows = Warehouse(db, progress=progress_bar).accept(*change_ids or (), all=all_changes, note=note)
+    emit(rows, format, view=lambda rows: rows.select("change_id", _series(), "after", "verdict", "note"))
+    say(f"Accepted {len(rows):,}." if len(rows) else "There was nothing to accept.")
+    suggest("calib fit" if "suspect" in rows["verdict"] else "calib drift --gate")
+
+
+def _series() -> "pl.Expr":
+    """A series in few words: its timing only where it isn't the usual one."""
+    import polars as pl
+
+    timing = pl.when(~pl.col("timing").is_in(["benchmark", "run"])).then("timing")
+    labels = pl.concat_str("op", "dtype", "device", "cluster", "framework", timing, separator=" ", ignore_nulls=True)
+    return labels.replace("", "all series").alias("series")
+
+
+def _comparisons_view(rows: "pl.DataFrame") -> "pl.DataFrame":
+    """Changes first, the newest on top."""
+    import polars as pl
+
+    from calib.cli.output import with_interval
+
+    urgency = pl.col("verdict").replace_strict({"undecided": 1, "stable": 2}, default=0)
+    ordered = rows.with_row_index().sort(
+        ~pl.col("gate"), urgency, "week", "index", descending=[False, False, True, False]
+    )
+    return ordered.select(
+        _series(),
+        "after",
+        with_interval("ratio", "ratio_low", "ratio_high", decimals=2),
+        pl.concat_str("verdict", pl.when("accepted").then(pl.lit("✓")), separator=" ", ignore_nulls=True),
+        "change_id",
+    )
+
+
+def _explain(rows: "pl.DataFrame", tripping: "pl.DataFrame") -> None:
+    counts = dict(rows["verdict"].value_counts().iter_rows())
+    tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in BY_URGENCY if verdict in counts)
+    say(f"\nAt a margin of {rows['margin'][0]:g}%: {tally}. Latest changes not yet accepted: {len(tripping):,}.")
+    for row in tripping.head(EXPLAINED).with_columns(_series()).iter_rows(named=True):
+        say(f"{row['change_id']} {row['series']}: {row['summary']}")
+        if row["moved_most"]:
+            say(f"    Moved most: {row['moved_most']}")
+    if "undecided" in counts:
+        say("The `to_settle` column of --format csv says what would settle each undecided one.")

@@ -1,0 +1,88 @@
+"""`calib forecast` and `calib search`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from calib.cli.fitting import CalibrationOption
+from calib.cli.messages import suggest
+from calib.cli.options import (
+    AllOption,
+    DbOption,
+    DecimalOption,
+    Format,
+    FormatOption,
+    MapOption,
+    SetOption,
+    pairs,
+)
+
+app = typer.Typer()
+
+
+@app.command()
+def forecast(
+    scenario: Annotated[Path | None, typer.Argument(metavar="[SCENARIO]", help="A TOML file; see examples/.")] = None,
+    table: Annotated[Path | None, typer.Option(metavar="FILE", help="Forecast each row of a run table.")] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Show the scenario's step at each batch size.")] = False,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the step as a Chrome trace.")] = None,
+    calibration: CalibrationOption = None,
+    renames: MapOption = None,
+    constants: SetOption = None,
+    decimal: DecimalOption = None,
+    everything: AllOption = False,
+    db: DbOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Forecast a training run: step time, bottleneck, memory, failures and cost, each with its evidence."""
+    if (scenario is None) == (table is None):
+        raise typer.BadParameter("give either a SCENARIO or --table FILE.")
+    if scenario and (renames or constants or decimal):
+        raise typer.BadParameter("--map, --set and --decimal go with --table.")
+    if (table is not None) + sweep + (trace is not None) > 1:
+        raise typer.BadParameter("choose one of --table, --sweep and --trace.")
+    from calib.api import Warehouse
+    from calib.cli import forecasting_views as views
+
+    rows = Warehouse(db).forecast(
+        scenario,
+        table=table,
+        sweep=sweep,
+        trace=trace,
+        calibration=calibration,
+        map=pairs(renames, "--map"),
+        set=pairs(constants, "--set"),
+        decimal=decimal.value if decimal else None,
+    )
+    if table:
+        views.show_runs(rows, format, everything=everything)
+        suggest("calib ingest RUNS.csv && calib fit, so that each run that you time improves the next forecast")
+    elif sweep:
+        views.show_sweep(rows, format)
+        suggest("calib search SCENARIO, to choose the layout too")
+    else:
+        views.show_figures(rows, format)
+        suggest("open the trace in Perfetto" if trace else "calib forecast SCENARIO --sweep, or calib search SCENARIO")
+
+
+@app.command()
+def search(
+    scenario: Annotated[Path, typer.Argument(metavar="SCENARIO", help="A TOML file whose islands are pools of nodes.")],
+    keep: Annotated[
+        float, typer.Option(min=0, max=1, help="The share of the best throughput that the cheapest plan must keep.")
+    ] = 0.99,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the front in an HTML file.")] = None,
+    calibration: CalibrationOption = None,
+    everything: AllOption = False,
+    db: DbOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Find the deployments that no other beats in both throughput and cost."""
+    from calib.api import Warehouse
+    from calib.cli.forecasting_views import show_front
+
+    show_front(
+        Warehouse(db).search(scenario, keep=keep, plot=plot, calibration=calibration), format, everything=everything
+    )
+    suggest("calib forecast SCENARIO, with a plan's islands and layouts written into it")

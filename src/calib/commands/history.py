@@ -1,0 +1,164 @@
+"""Bringing the walk through the weeks up to date, from the last stored week that nothing has disturbed."""
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date
+from itertools import groupby, takewhile
+from operator import attrgetter
+from typing import Any
+
+import polars as pl
+import xxhash
+
+from calib.calibrate.drift import results
+from calib.calibrate.drift.memory import SeriesState, pack, unpack
+from calib.calibrate.drift.periods import Period
+from calib.calibrate.drift.prospective import Replay, replay_of
+from calib.calibrate.drift.runs import run_observations
+from calib.calibrate.drift.splitting import hash_probe, split_periods, whole_periods
+from calib.calibrate.drift.walk import DriftDetector
+from calib.options import Progress
+from calib.settings import Settings
+from calib.version import __version__
+from calib.warehouse.store import drift as store
+from calib.warehouse.store.database import Database, transaction
+from calib.warehouse.store.observations import dated_runs, observations, source_weeks
+
+BATCH_MEASUREMENTS = 250_000
+BATCH_REPLAYED_SHAPES = 500_000
+KEPT_WEEKS = 3  # files that come this late, or suspects accepted this late, cost no walk from the start
+
+_WEEK = attrgetter("week")
+
+Scorer = Callable[[dict[str, Replay]], Iterable[dict[str, Any]]]
+
+
+class History:
+    """Every series' periods and verdicts, for the sources that the warehouse held when this was made."""
+
+    def __init__(self, database: Database, settings: Settings) -> None:
+        with database.reading() as connection:
+            self._cells, runs = source_weeks(connection), dated_runs(connection)
+            self.acceptances, stored = store.acceptances(connection), store.marks(connection)
+            self.periods, self.replays = store.periods(connection), store.replays(connection)
+        self._database, self._settings, self._catalogue = database, settings, settings.catalogue()
+        self._runs = run_observations(runs) if len(runs) else runs
+        self._suspects = self.acceptances.filter(verdict="suspect")
+        self.marks = self._week_marks()
+        sound = list(takewhile(lambda row: self.marks.get(row["week"]) == row["mark"], stored.iter_rows(named=True)))
+        self._is_judged = len(sound) == len(stored) == len(self.marks)
+        self._kept = [row["week"] for row in sound if row["kept"]]
+        self._start = date.max  # the results of later weeks are not yet stored
+        self._packed: dict[date, list[bytes]] = {}
+
+    def judge(self, progress: Progress | None = None, scorer: Scorer | None = None, *, to_save: bool = False) -> None:
+        """Bring `periods` up to date and, given a scorer, `replays`."""
+        unscored = min(self._unscored()["week"], default=date.max) if scorer else date.max
+        if not self._is_judged or unscored < date.max:
+            self._walk(unscored, progress, scorer, to_save)
+
+    def comparisons(self) -> pl.DataFrame:
+        """The rows of `drift`."""
+        return results.comparisons(self.periods, self.acceptances)
+
+    def cost_over_time(self) -> pl.DataFrame:
+        """Each series' cost in each period, as a multiple of its first."""
+        return results.cost_over_time(self.periods, self.acceptances)
+
+    def prospective_errors(self) -> pl.DataFrame:
+        """Each period's error under the model of the weeks before it, where that has been scored."""
+        return results.prospective_errors(self.periods, self.replays)
+
+    def memories(self) -> list[SeriesState]:
+        """What is known of each series after the last week."""
+        return list(self._walk(date.max, None, None, False).memories.values())
+
+    def save(self, database: Database) -> None:
+        """Store what `judge` found, whole or not at all."""
+        if self._start == date.max:
+            return
+        weeks = pl.DataFrame(list(self.marks.items()), {"week": pl.Date, "mark": pl.String}, orient="row")
+        weeks, periods = (frame.filter(pl.col("week") > self._start) for frame in (weeks, self.periods))
+        with database.writing() as connection, transaction(connection):
+            store.replace_weeks(connection, self._start, weeks, periods, self._packed, KEPT_WEEKS)
+            store.add_replays(connection, self.replays)
+            if self._unscored().is_empty():
+                store.drop_unused_replays(connection)
+        self._start, self._packed = date.max, {}
+
+    def _walk(self, before: date, progress: Progress | None, scorer: Scorer | None, to_save: bool) -> DriftDetector:
+        """Judge the weeks again from one whose memories are stored."""
+        start, walk = self._resume(before)
+        weeks, seed = [week for week in self.marks if week > start], self._settings.seed
+        frames, scored = [self.periods.filter(pl.col("week") <= start)], set(self.replays["replay"])
+        waiting: dict[str, Replay] = {}
+        arriving = self._periods_by_week(start, weeks)
+        for week, periods in progress(arriving, len(weeks), "Comparing weeks") if progress else arriving:
+            rows = []
+            for position, outcome in enumerate(walk.week(periods)):
+                row = outcome.row | {"margin": self._settings.margin, "position": position}
+                if replay := replay_of(outcome, self._catalogue, seed):
+                    row["replay"] = fingerprint = replay.fingerprint(__version__)
+                    if scorer and fingerprint not in scored:
+                        waiting[fingerprint] = replay
+                rows.append(row)
+            frames.append(pl.from_dicts(rows, schema=self.periods.schema))
+            if to_save and week in weeks[-KEPT_WEEKS:]:
+                self._packed[week] = [pack(memory) for memory in walk.memories.values()]
+            if scorer and (week == weeks[-1] or sum(its.size for its in waiting.values()) > BATCH_REPLAYED_SHAPES):
+                self.replays = pl.concat([self.replays, pl.from_dicts(scorer(waiting), schema=self.replays.schema)])
+                waiting = {}
+        self.periods, self._is_judged, self._start = pl.concat(frames), True, start if to_save else date.max
+        return walk
+
+    def _resume(self, before: date) -> tuple[date, DriftDetector]:
+        margin, accepted = self._settings.margin / 100, frozenset(self._suspects["change_id"])
+        walk = DriftDetector(margin=margin, catalogue=self._catalogue, seed=self._settings.seed, accepted=accepted)
+        start = max((week for week in self._kept if week < before), default=None)
+        if start is None:
+            return date.min, walk
+        with self._database.reading() as connection:
+            packed = store.memories(connection, start, self.marks[start])
+        walk.memories = {memory.series: memory for memory in map(unpack, packed)}
+        return start if packed else date.min, walk  # another process may have replaced them meanwhile
+
+    def _unscored(self) -> pl.DataFrame:
+        return self.periods.drop_nulls("replay").join(self.replays, on="replay", how="anti")
+
+    def _week_marks(self) -> dict[date, str]:
+        """For each week in order, a fingerprint of all that its verdicts rest on."""
+        facts = [
+            self._cells.select("week", fact=pl.format("{} {} {}", "source_id", "measurements", "stamp")),
+            self._suspects.join(self._cells, on="week", how="semi").select("week", fact="change_id"),
+        ]
+        if len(self._runs):  # which of a run's columns are settings depends on other weeks
+            facts.append(self._runs.select("week", fact=pl.format("{} {}", "source_id", "operator")))
+        weekly = pl.concat(facts).group_by("week").agg(pl.col("fact").sort().str.join("\n")).sort("week")
+        settings = self._settings
+        rules = (__version__, hash_probe(), float(settings.margin), settings.seed, settings.devices)
+        digest, marks = xxhash.xxh3_128(repr(rules).encode()), {}
+        for week, fact in weekly.iter_rows():
+            digest.update(f"{week}\n{fact}\n".encode())
+            marks[week] = digest.hexdigest()
+        return marks
+
+    def _periods_by_week(self, start: date, weeks: list[date]) -> Iterator[tuple[date, list[Period]]]:
+        runs = split_periods(self._runs.filter(pl.col("week") > start)) if len(self._runs) else ()
+        arriving = groupby(heapq.merge(self._measured(start), runs, key=_WEEK), _WEEK)
+        upcoming = next(arriving, None)
+        for week in weeks:
+            periods = []  # a week may hold nothing but excluded rows
+            if upcoming and upcoming[0] == week:
+                periods, upcoming = whole_periods(upcoming[1]), next(arriving, None)
+            yield week, periods
+
+    def _measured(self, start: date) -> Iterator[Period]:
+        """The parts of the periods after a week, in order of week. They are read a batch at a time."""
+        cells = self._cells.filter(pl.col("week") > start, pl.col("measurements") > 0)
+        numbered = cells.with_columns(batch=pl.col("measurements").cum_sum() // BATCH_MEASUREMENTS)
+        for batch in numbered.partition_by("batch"):
+            yield from list(split_periods(self._read(batch)))  # which frees the frame before the periods are judged
+
+    def _read(self, cells: pl.DataFrame) -> pl.DataFrame:
+        with self._database.reading() as connection:
+            return observations(connection, cells)

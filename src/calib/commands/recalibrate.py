@@ -1,0 +1,66 @@
+"""The weekly job."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from calib.commands.calibration import export
+from calib.commands.context import Context
+from calib.commands.dashboard import PUBLISHED_FILES, publish
+from calib.commands.drift import lost_series, updated_history
+from calib.commands.fit import fit
+from calib.commands.history import History
+from calib.commands.ingest import ingest
+from calib.dashboards.contents import series_name
+from calib.ingestion.outcome import FileOutcome
+from calib.options import IngestOptions, Paths
+from calib.warehouse.errors import CalibError
+
+MODELS_FILE = "models.json"
+
+log = logging.getLogger("calib")
+
+
+def recalibrate(
+    context: Context,
+    paths: Iterable[Paths],
+    out: Path,
+    options: IngestOptions,
+    *,
+    gate: bool,
+    on_ingested: Callable[[Sequence[FileOutcome]], object] | None,
+) -> tuple[pl.DataFrame, list[str]]:
+    """The report, and the reasons why the gate trips, or would."""
+    folder = out.expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise CalibError(f"{folder}: --out must be a folder, and this is a file.")
+    outputs = [folder / name for name in (*PUBLISHED_FILES, MODELS_FILE)]
+    (on_ingested or _log_new_refusals)(ingest(context, paths, options, outputs=outputs))
+    jobs, scheduler = options.get("jobs"), options.get("scheduler")
+    history = updated_history(context, jobs, scheduler)
+    report = fit(context, None, jobs, scheduler)
+    reasons = _gate_reasons(context, history, report)
+    export(context, folder / MODELS_FILE)
+    publish(context, history, folder, reasons if gate else [])
+    return report, reasons
+
+
+def _gate_reasons(context: Context, history: History, report: pl.DataFrame) -> list[str]:
+    named = pl.concat_str(series_name().replace("", None), "summary", separator=": ", ignore_nulls=True)
+    reasons = [
+        f"{finding} If that is expected: calib accept {change_id}"
+        for rows in (history.comparisons(), lost_series(context, history))
+        for finding, change_id in rows.filter("gate").select(named, "change_id").iter_rows()
+    ]
+    if (limit := context.settings.max_mape) is not None:
+        over = report.filter(pl.col("mape") > limit).select(series_name(), "mape")
+        reasons += [f"{name} has a held-out MAPE of {mape:.1f}%, over {limit:g}%." for name, mape in over.iter_rows()]
+    return reasons
+
+
+def _log_new_refusals(outcomes: Sequence[FileOutcome]) -> None:
+    for outcome in outcomes:
+        if outcome.is_new_refusal:
+            log.warning("%s: %s", outcome.path, outcome.message)

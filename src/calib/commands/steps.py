@@ -1,0 +1,75 @@
+"""Where the time of traced steps went."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import polars as pl
+
+from calib.calibrate.steps import explain_steps, stragglers
+from calib.calibrate.steps_coverage import summarise_coverage
+from calib.calibrate.steps_operators import rank_operators, with_predictions
+from calib.commands.calibration import find_models
+from calib.commands.context import Context
+from calib.warehouse.errors import CalibError
+from calib.warehouse.store import traces
+from calib.warehouse.store.traces import Grouping, Selection
+
+
+def steps(
+    context: Context,
+    by: Literal["step", "operator", "annotation", "collective"] = "step",
+    *,
+    source: int | Iterable[int] | None = None,
+    step: int | None = None,
+) -> pl.DataFrame:
+    """Where each trace's device time went, in all steps or in one."""
+    selection = Selection(trace_ids(context, source), step)
+    match by:
+        case "step":
+            return by_step(context, selection)
+        case "operator" | "annotation":
+            return by_operator(context, by, selection, predict=True)
+        case "collective":
+            return context.read(traces.collectives, selection)
+    raise CalibError(f"Can't list steps by {by!r}. Choose step, operator, annotation or collective.")
+
+
+def trace_ids(context: Context, source: int | Iterable[int] | None) -> list[int] | None:
+    """The chosen traces' ids, checked; None stands for all."""
+    if source is None:
+        return None
+    wanted = [source] if isinstance(source, int) else list(source)
+    known = set(context.read(traces.trace_ids))
+    if unknown := [source_id for source_id in wanted if source_id not in known]:
+        raise CalibError(f"No trace has the source id {unknown[0]!r}. `calib sources` lists them.")
+    return wanted
+
+
+def by_step(context: Context, selection: Selection) -> pl.DataFrame:
+    """Each step's compute, communication and idle time."""
+    with context.database.reading() as connection:
+        own, waits = traces.steps(connection), traces.waits(connection, selection.sources)
+    rows = explain_steps(own, waits)  # a straggler is found among all ranks, not only the chosen ones
+    if selection.sources is not None:
+        rows = rows.filter(pl.col("source_id").is_in(selection.sources))
+    return rows if selection.step is None else rows.filter(step=selection.step)
+
+
+def by_operator(context: Context, by: Grouping, selection: Selection, *, predict: bool = False) -> pl.DataFrame:
+    """Time and achieved rates by operator or annotation and, with `predict`, the latest calibration's times."""
+    models = find_models(context) if predict else None
+    calls = context.read(traces.calls, by, selection, shapes=models is not None)
+    return rank_operators(with_predictions(calls, models.predict) if models else calls)
+
+
+def name_stragglers(context: Context, source: int | Iterable[int] | None) -> pl.DataFrame:
+    """For the job of each source, or of all: its straggler, and the collective with the longest wait."""
+    sources = trace_ids(context, source)
+    with context.database.reading() as connection:
+        waits, longest = traces.waits(connection, sources), traces.longest_waits(connection, sources)
+    return stragglers(waits).join(longest, on="job", maintain_order="left")
+
+
+def coverage(context: Context) -> pl.DataFrame:
+    """The share of each trace's time that is measured, and what would raise it."""
+    return summarise_coverage(context.read(traces.coverage))

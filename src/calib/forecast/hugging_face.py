@@ -1,0 +1,147 @@
+"""A model from its Hugging Face `config.json`."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from calib.forecast.architecture import MLP_MATRICES, Architecture
+from calib.forecast.defaults import DEFAULT_MLP_WIDTHS, LARGEST_COUNT
+from calib.warehouse.errors import InputError
+
+# What model families call each size, the commonest name first.
+_NAMES = {
+    "n_layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+    "d_model": ("hidden_size", "n_embd", "d_model", "n_embed"),
+    "n_heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads"),
+    "n_kv_heads": ("num_key_value_heads", "multi_query_group_num", "num_kv_heads", "n_head_kv", "kv_n_heads"),
+    "head_dim": ("head_dim", "kv_channels"),
+    "d_ff": ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"),
+    "mlp_widths": ("expansion_ratio", "mlp_ratio"),
+    "vocab_size": ("vocab_size", "padded_vocab_size"),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+    "active_experts": (
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "experts_per_token",
+        "top_k_experts",
+        "moe_top_k",
+        "moe_topk",
+        "moe_k",
+    ),
+    "expert_d_ff": ("moe_intermediate_size",),
+    "shared_experts": ("n_shared_experts", "num_shared_experts"),
+    "shared_d_ff": ("shared_expert_intermediate_size", "shared_intermediate_size"),
+    "dense_layers": ("first_k_dense_replace", "num_dense_layers"),
+    "dense_d_ff": ("intermediate_size_mlp",),
+    "routed_every": ("interleave_moe_layer_step", "expert_layer_period", "decoder_sparse_step"),
+}
+_NESTED = ("attn_config", "ffn_config", "language_config", "llm_config", "text_config")  # later ones outrank earlier
+_ACTIVATION_NAMES = ("hidden_act", "hidden_activation", "activation_function", "activation", "activation_type")
+_GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "geglu", "gegelu")
+_GATED_FAMILIES = ("gemma", "chatglm", "dbrx", "qwen")  # whose configs name a plain activation, or none
+_UNTIED_FAMILIES = ("llama", "mistral", "mixtral", "phi", "phi3", "qwen2", "qwen3", "gpt_neox", "gptj", "olmo")
+_SHARED_EXPERT_FAMILIES = ("llama4",)  # whose configs don't mention their one shared expert
+_EXPERT_COUNT = re.compile(r"(?:^|_)n(?:um)?_(?:\w+_)?experts$")
+# In the keys, or among the kinds of layer, of models whose layers are not all attention.
+_OTHER_LAYERS = re.compile(r"mamba|(?:^|_)ssm_|linear_attention|recurrent|^conv$|conv_L_cache")
+_NOT_DECODERS = ("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "deberta-v2", "modernbert", "vit")
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """The size of a mixture of experts."""
+
+    n_params: int
+    n_active_params: int
+
+
+def _size(config: Mapping[str, Any], size: str) -> int | None:
+    name = next((name for name in _NAMES[size] if config.get(name)), None)
+    if name is None:
+        return None
+    value = config[name]
+    if not (isinstance(value, int | float) and 1 <= value <= LARGEST_COUNT and value == int(value)):
+        raise InputError(f"{name} is {value!r}, not one whole number. Give the model's shape in [model] instead.")
+    return int(value)
+
+
+def _needed(config: Mapping[str, Any], size: str) -> int:
+    value = _size(config, size)
+    if value is None:
+        raise InputError(f"it has no {_NAMES[size][0]}. Is it a transformer's config? Else give the shape in [model].")
+    return value
+
+
+def _flattened(text: str) -> dict[str, Any]:
+    try:
+        config = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"line {error.lineno}: this is not valid JSON: {error.msg}.") from None
+    if not isinstance(config, dict):
+        raise InputError("it must hold one JSON object, as a model's config.json does.")
+    for name in _NESTED:
+        config |= config[name] if isinstance(config.get(name), dict) else {}
+    return config
+
+
+def read_config(text: str) -> Architecture | Experts:
+    """The shape of a dense decoder, or the parameter counts of a mixture of experts."""
+    config = _flattened(text)
+    family = str(config.get("model_type", ""))
+    if config.get("is_encoder_decoder") or family in _NOT_DECODERS:
+        raise InputError(f"{family or 'this'} is not a decoder-only model. Give n_params for the 6·N·D figures.")
+    _check_experts(config)
+    d_model, n_heads = _needed(config, "d_model"), _needed(config, "n_heads")
+    activations = {str(config.get(name)).lower() for name in _ACTIVATION_NAMES}
+    one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
+    d_ff = _size(config, "d_ff") or d_model * (_size(config, "mlp_widths") or DEFAULT_MLP_WIDTHS)
+    shape = Architecture(
+        n_layers=_needed(config, "n_layers"),
+        d_model=d_model,
+        n_heads=n_heads,
+        n_kv_heads=1 if one_kv_head else _size(config, "n_kv_heads") or n_heads,
+        head_dim=_size(config, "head_dim"),
+        d_ff=d_ff // 2 if family == "qwen" else d_ff,  # the first Qwen counts the gate and the value together
+        mlp="swiglu" if activations & set(_GATED_ACTIVATIONS) or family.startswith(_GATED_FAMILIES) else "gelu",
+        vocab_size=_needed(config, "vocab_size"),
+        tied_embeddings=bool(config.get("tie_word_embeddings", family not in _UNTIED_FAMILIES)),
+    )
+    return _experts(config, shape) if (_size(config, "experts") or 1) > 1 else shape
+
+
+def doubt_config(text: str) -> Iterator[str]:
+    """A warning if some of the model's layers are not a transformer's."""
+    config = _flattened(text)
+    kinds = [
+        kind for name in ("layer_types", "block_types") if isinstance(config.get(name), list) for kind in config[name]
+    ]
+    if sign := next((word for word in map(str, (*kinds, *config)) if _OTHER_LAYERS.search(word)), None):
+        yield f"{sign} suggests layers that aren't attention. They are counted and timed as if they were."
+
+
+def _check_experts(config: Mapping[str, Any]) -> None:
+    """Experts under an unknown key must not pass for a dense model."""
+    counts = (name for name, value in config.items() if _EXPERT_COUNT.search(name) and value not in (None, 0, 1))
+    if _size(config, "experts") is None and (name := next(counts, None)):
+        raise InputError(f"{name} suggests a mixture of experts. Give n_params and n_active_params in [model] instead.")
+
+
+def _experts(config: Mapping[str, Any], dense: Architecture) -> Experts:
+    experts, active = _needed(config, "experts"), _needed(config, "active_experts")
+    width = _size(config, "expert_d_ff") or dense.d_ff
+    shared = _size(config, "shared_experts") or str(config.get("model_type")).startswith(_SHARED_EXPERT_FAMILIES)
+    shared_width = _size(config, "shared_d_ff") or shared * width
+    routed_layers = max(0, dense.n_layers - (_size(config, "dense_layers") or 0)) // (
+        _size(config, "routed_every") or 1
+    )
+    matrices = MLP_MATRICES[dense.mlp] * dense.d_model
+
+    def count(used: int) -> int:
+        routed_layer = matrices * (used * width + shared_width) + experts * dense.d_model
+        dense_layer = matrices * (_size(config, "dense_d_ff") or dense.d_ff)
+        mlps = (dense.n_layers - routed_layers) * dense_layer + routed_layers * routed_layer
+        return replace(dense, d_ff=0).n_params + mlps
+
+    return Experts(count(experts), count(active))

@@ -1,0 +1,275 @@
+"""A scenario worked out: the model's size, the batch, and each island's device and row of a run table."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from calib.forecast.architecture import Architecture
+from calib.forecast.costs import peak_tflops
+from calib.forecast.defaults import (
+    DEFAULT_GPUS_PER_NODE,
+    LARGEST_COUNT,
+    NO_EXPERTS,
+    PLAN_COLUMNS,
+    SETTLED_BY,
+    resolve_plans,
+)
+from calib.forecast.hugging_face import Experts
+from calib.forecast.presets import PRESETS, find_preset
+from calib.forecast.scenario import Island, Model, Scenario, did_you_mean
+from calib.warehouse.devices import Catalogue, Device
+from calib.warehouse.dtypes import DTYPES, canonical_dtype
+from calib.warehouse.errors import InputError
+
+FLOPS_PER_TFLOP = 1e12
+FLOPS_PER_PARAM = 6  # a token's multiply and add: once forward, twice backward
+ATTENTION_FLOPS = 12  # a token, layer, unit of width and key: two products, both ways, with no causal halving
+PASSES = 3  # the step's FLOPs over the forward pass's
+BATCH_TOLERANCE = 1e-6
+_SHAPE = tuple(field.name for field in fields(Architecture))
+_LEAST_SHAPE = ("n_layers", "d_model", "n_heads")
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """An island with its device looked up."""
+
+    name: str
+    device: Device
+    nodes: int
+    gpus_per_node: int
+    n_gpus: int
+    usd_per_node_hour: float | None
+    settings: Mapping[str, Any]  # its row of a run table, without the batch
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """All that the figures of a scenario are computed from."""
+
+    scenario: Scenario
+    catalogue: Catalogue
+    sites: tuple[Site, ...]
+    settings: Mapping[str, Any]  # what the islands share
+    precision: str
+    architecture: Architecture | None
+    n_params: float | None
+    n_active_params: float | None
+    batch_tokens: float | None
+
+    @property
+    def n_gpus(self) -> int:
+        """The GPUs of all islands."""
+        return sum(site.n_gpus for site in self.sites)
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether a token uses only some of the parameters."""
+        return self.n_params != self.n_active_params
+
+    @property
+    def sequences(self) -> int | None:
+        """The batch in sequences, rounded up."""
+        length = self.scenario.training.seq_len
+        return math.ceil(self.batch_tokens / length - BATCH_TOLERANCE) if self.batch_tokens and length else None
+
+    @property
+    def attention_flops_per_token(self) -> float:
+        """What attention's scores add to 6·N; 0 unless a dense architecture is known."""
+        shape, length = self.architecture, self.scenario.training.seq_len
+        return (
+            ATTENTION_FLOPS * shape.n_layers * shape.d_model * length
+            if shape and length and not self.has_experts
+            else 0.0
+        )
+
+    @property
+    def flops_per_token(self) -> float | None:
+        """The FLOPs that MFU counts."""
+        return self.n_active_params and FLOPS_PER_PARAM * self.n_active_params + self.attention_flops_per_token
+
+    def peak_flops(self, sites: Sequence[Site]) -> float | None:
+        """The dense peak of some islands together, if all of their datasheets give one."""
+        peaks = [site.n_gpus * (peak_tflops(site.device, self.precision) or 0) for site in sites]
+        return FLOPS_PER_TFLOP * sum(peaks) if peaks and all(peaks) else None
+
+    def why_no_step(self, *, needs_batch: bool = True) -> str | None:
+        """What keeps the step from being modelled."""
+        if self.has_experts:
+            return f"{NO_EXPERTS}, so it gets the 6·N·D figures only"
+        needs = {
+            "a preset, an hf_config or a shape in [model]": self.architecture,
+            "seq_len": self.scenario.training.seq_len,
+            "global_batch or batch_tokens": self.batch_tokens or not needs_batch,
+            "an [[island]]": self.sites,
+        }
+        lacking = [need for need, given in needs.items() if not given]
+        return f"it needs {'; '.join(lacking)}" if lacking else None
+
+    def plans(self, rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
+        """Rows of a run table, resolved."""
+        return resolve_plans(_frame(rows), self.catalogue)
+
+
+def _frame(rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
+    return pl.DataFrame(list(rows), PLAN_COLUMNS)
+
+
+def _given(table: msgspec.Struct) -> dict[str, Any]:
+    """A table's keys that are columns of a run table, and were given."""
+    values = {key: value for key, value in msgspec.structs.asdict(table).items() if key in PLAN_COLUMNS}
+    if isinstance(values.get("recompute"), bool):
+        values["recompute"] = str(values["recompute"])
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _shape(model: Model, config: Architecture | Experts | None) -> dict[str, Any]:
+    """The keys of [model] outrank those of its preset or config."""
+    base = find_preset(model.preset) if model.preset is not None else config
+    if model.preset is not None and base is None:
+        raise InputError(f"[model] there is no preset {model.preset!r}. {did_you_mean(model.preset, PRESETS)}")
+    shape = asdict(base) if isinstance(base, Architecture) else {}
+    shape |= {name: value for name, value in _given(model).items() if name in _SHAPE}
+    lacking = [name for name in _LEAST_SHAPE if name not in shape]
+    if shape and lacking:
+        raise InputError(f"[model] gives a shape without {' and '.join(lacking)}. Add them, or name a preset.")
+    return shape
+
+
+def _parameters(model: Model, shape: Architecture | None, config: object) -> tuple[float | None, float | None]:
+    experts = config if isinstance(config, Experts) else None
+    counted = experts or shape
+    total = model.n_params or (counted.n_params if counted else None)
+    active = model.n_active_params or (experts.n_active_params if experts else total)
+    if total and active and active > total:
+        raise InputError(f"[model] n_active_params ({active:.4g}) is more than n_params ({total:.4g}).")
+    return total, active
+
+
+def _peaks(given: object, place: str) -> dict[str, Any]:
+    """A datasheet's peaks by the stored names of their dtypes. One number is that of bf16."""
+    spelt = given if isinstance(given, dict) else {"bf16": given}
+    rated = dict.fromkeys(dtype.peak for dtype in DTYPES.values())
+    for name in spelt:
+        if canonical_dtype(name) not in rated:
+            raise InputError(f"{place}: datasheet: peak_tflops has no dtype {name!r}. {did_you_mean(name, rated)}")
+    return {canonical_dtype(name): peak for name, peak in spelt.items()}
+
+
+def _with_datasheet(island: Island, catalogue: Catalogue, place: str) -> tuple[Device, Catalogue]:
+    """A known GPU with other figures is a device of its own, since its measurements no longer describe it."""
+    known, figures = catalogue.find(island.gpu), dict(island.datasheet or {})
+    if not figures:
+        return catalogue.resolve(island.gpu), catalogue
+    if "peak_tflops" in figures:
+        figures["peak_tflops"] = (known.peak_tflops if known else {}) | _peaks(figures["peak_tflops"], place)
+    name = f"{known.name} (modified in {place})" if known else catalogue.resolve(island.gpu).id
+    inherited = msgspec.to_builtins(known) if known else {}
+    entry = {**inherited, "source": "the scenario", **figures, "name": name, "aliases": ()}
+    catalogue = catalogue.extended({name: entry}, f"{place}: datasheet")
+    return catalogue.devices[name], catalogue
+
+
+def _size(island: Island, gpus_per_node: int, place: str) -> tuple[int, int]:
+    if island.n_gpus is None and island.nodes is None:
+        raise InputError(f"{place}: it needs nodes or n_gpus.")
+    nodes = island.nodes or math.ceil((island.n_gpus or 0) / gpus_per_node)
+    room = nodes * gpus_per_node
+    if (island.n_gpus or room) > room:
+        raise InputError(f"{place}: {nodes} nodes of {gpus_per_node} GPUs don't hold n_gpus = {island.n_gpus}.")
+    return nodes, island.n_gpus or room
+
+
+def _names(islands: Sequence[Island], catalogue: Catalogue) -> Iterator[str]:
+    names = [island.name or catalogue.resolve(island.gpu).id for island in islands]
+    repeats = Counter(names)
+    return (f"{name}-{number}" if repeats[name] > 1 else name for number, name in enumerate(names, 1))
+
+
+def _overridden(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """An island's own setting also outranks a shared one that goes by the other of its two keys."""
+    settled = {key for keys in SETTLED_BY.items() if own.keys() & keys for key in keys}
+    return {**{key: value for key, value in shared.items() if key not in settled}, **own}
+
+
+def _sites(scenario: Scenario, shared: Mapping[str, Any], catalogue: Catalogue) -> tuple[list[Site], Catalogue]:
+    sites: list[Site] = []
+    for island, name in zip(scenario.island, _names(scenario.island, catalogue), strict=True):
+        place = f"island {len(sites) + 1}"
+        device, catalogue = _with_datasheet(island, catalogue, place)
+        gpus_per_node = island.gpus_per_node or DEFAULT_GPUS_PER_NODE
+        nodes, n_gpus = _size(island, gpus_per_node, place)
+        per_gpu = island.usd_per_gpu_hour
+        price = island.usd_per_node_hour if per_gpu is None else per_gpu * gpus_per_node
+        own = {**_given(island), **_given(island.layout), "device": device.id, "n_gpus": n_gpus}
+        settings = _overridden(shared, own)
+        sites.append(Site(name, device, nodes, gpus_per_node, n_gpus, price, settings))
+    return sites, catalogue
+
+
+def _batch_tokens(scenario: Scenario, sites: Sequence[Site], catalogue: Catalogue) -> float | None:
+    training, sequences = scenario.training, scenario.training.global_batch
+    if sequences is None and training.grad_accum and sites:
+        implied = resolve_plans(_frame([site.settings for site in sites]), catalogue)["global_batch"]
+        sequences = None if implied.has_nulls() else int(implied.sum())
+    if (
+        training.batch_tokens
+        and training.seq_len
+        and not 1 <= training.batch_tokens / training.seq_len <= LARGEST_COUNT
+    ):
+        raise InputError(f"[training] batch_tokens must be from 1 to {LARGEST_COUNT:,} times seq_len.")
+    if not (sequences and training.seq_len):
+        return training.batch_tokens
+    tokens = sequences * training.seq_len
+    if training.batch_tokens and not math.isclose(training.batch_tokens, tokens, rel_tol=BATCH_TOLERANCE):
+        raise InputError(
+            f"[training] batch_tokens is {training.batch_tokens:,.0f}, but global_batch {sequences} × seq_len "
+            f"{training.seq_len} is {tokens:,}. Keep one of them."
+        )
+    return tokens
+
+
+def _check_known(site: Site, catalogue: Catalogue, measured: Collection[str]) -> None:
+    if site.device.id not in catalogue.devices and site.device.id not in measured:
+        advice = did_you_mean(site.device.id, [*catalogue.devices, *sorted(set(measured) - catalogue.devices.keys())])
+        raise InputError(f"there is no GPU {site.device.name!r}. {advice} For a new one, add [island.datasheet].")
+
+
+def work_out(
+    scenario: Scenario,
+    catalogue: Catalogue,
+    config: Architecture | Experts | None = None,
+    measured: Collection[str] = (),
+) -> Job:
+    """The job that a scenario describes. `config` is what its `hf_config` holds; `measured` devices have models."""
+    shape = _shape(scenario.model, config)
+    settings = {**shape, **_given(scenario.training), **_given(scenario.layout)}
+    settings.pop("global_batch", None)
+    plan = resolve_plans(_frame([settings]), catalogue).row(0, named=True)
+    if plan["fault"]:
+        raise InputError(f"{plan['fault']}.")
+    architecture = Architecture(**{name: plan[name] for name in _SHAPE}) if shape else None
+    n_params, n_active_params = _parameters(scenario.model, architecture, config)
+    sites, catalogue = _sites(scenario, settings, catalogue)
+    for site in sites:
+        _check_known(site, catalogue, measured)
+    if scenario.diloco and scenario.diloco.overlap_steps > scenario.diloco.stride_steps:
+        raise InputError(
+            "[diloco] overlap_steps is more than stride_steps: an exchange must end before the next begins."
+        )
+    return Job(
+        scenario=scenario,
+        catalogue=catalogue,
+        sites=tuple(sites),
+        settings=settings,
+        precision=plan["precision"],
+        architecture=architecture,
+        n_params=n_params,
+        n_active_params=n_active_params,
+        batch_tokens=_batch_tokens(scenario, sites, catalogue),
+    )

@@ -1,0 +1,54 @@
+"""What a rank must hold in memory, and how much of the device's it can use."""
+
+import numpy as np
+import polars as pl
+
+from calib.forecast.plans import ELEMENT_BYTES, FSDP, Floats, Plans
+from calib.warehouse.devices import Device
+
+BYTES_PER_GIB = 2**30
+USABLE_SHARE = 0.95  # the rest goes to the driver, NCCL's buffers and fragmentation
+GATHERED_LAYERS = 2  # FSDP holds the running layer whole, and the next one
+
+# The tensors that a layer keeps for its backward pass, after Korthikanti et al. (arXiv:2205.05198), without dropout.
+RESIDUAL_TENSORS = 4  # the inputs of two norms, of attention and of the MLP
+SCORE_TENSORS = 2.5  # unfused attention: the softmax, its dropout's output, and a mask of bytes
+LOGIT_TENSORS = 2  # the logits and their gradient
+
+col = pl.col
+
+
+def usable_gib(device: Device) -> float | None:
+    """The memory that tensors can have."""
+    return device.memory_gib and USABLE_SHARE * device.memory_gib
+
+
+def state_gib(n_params: float, bytes_per_param: float) -> pl.Expr:
+    """A resolved plan's weights, gradients and optimizer state on one rank."""
+    replicas = col("dp") * col("cp")
+    weights = ELEMENT_BYTES / pl.when(col("sharding") == "full_shard").then(replicas).otherwise(1)
+    gradients = ELEMENT_BYTES / pl.when(FSDP).then(replicas).otherwise(1)
+    optimizer_shards = pl.when(col("sharding") != "none").then(replicas).otherwise(1)
+    optimizer = (bytes_per_param - 2 * ELEMENT_BYTES).clip(lower_bound=0) / optimizer_shards
+    return (weights + gradients + optimizer) * (n_params / BYTES_PER_GIB) / (col("tp") * col("pp"))
+
+
+def activations_gib(plans: Plans) -> Floats:
+    """The peak of activations and of gathered weights, on the fuller of the first and the last stage."""
+    residual = plans.d_model / np.where(plans.sequence_parallel, plans.tp, 1.0)
+    attention = 2 * (plans.n_heads + plans.n_kv_heads) * plans.head_dim / plans.tp
+    mlp = (2 + plans.gated) * plans.d_ff / plans.tp
+    scores = plans.unfused * SCORE_TENSORS * plans.n_heads * plans.seq_len / plans.tp
+    whole_layer = RESIDUAL_TENSORS * residual + attention + mlp + scores
+    kept = np.where(plans.recomputes_all, residual, whole_layer - plans.recomputes_attention * scores)
+    micro_batch = np.ceil(plans.stage_layers) * kept
+
+    # 1F1B starts pp micro-batches before the first comes back, and interleaving starts up to twice as many chunks.
+    interleaved = plans.pp + (plans.pp_interleave > 1) * (plans.pp - 1) / plans.pp_interleave
+    first_stage = np.minimum(plans.micro_batches, interleaved) * micro_batch + whole_layer - kept
+    last_stage = micro_batch + LOGIT_TENSORS * plans.rank_vocabulary
+
+    whole_layers = np.where(plans.shards_weights, GATHERED_LAYERS + 1, 1) * plans.layer_params  # and one's gradients
+    gathered = plans.fsdp * (plans.data_ranks > 1) * (whole_layers + plans.embedding_params)
+    elements = plans.tokens * np.maximum(first_stage, last_stage) + gathered
+    return np.asarray(elements * plans.element_bytes / BYTES_PER_GIB)

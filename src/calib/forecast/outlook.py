@@ -1,0 +1,140 @@
+"""All the figures of a scenario. Each appears when its inputs do."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from calib.forecast import diloco
+from calib.forecast.doubts import doubt_batch, doubt_inputs, doubt_runs
+from calib.forecast.figures import SECONDS_PER_HOUR, Figure, Finding, as_frame
+from calib.forecast.footprint import footprint_figures
+from calib.forecast.forecaster import Forecaster
+from calib.forecast.job import Job
+from calib.forecast.pace import (
+    Pace,
+    bill_figures,
+    doubt_measurement,
+    envelope_pace,
+    island_figures,
+    measured_pace,
+    modelled_pace,
+    step_figures,
+    throughput_figures,
+    with_stalls,
+)
+from calib.forecast.reliability import reliability_figures
+from calib.forecast.steps import JobStep, UncostedError, checked_plan, exchange_s, model_step
+from calib.warehouse.errors import InputError
+
+STALL_WORTH_A_WARNING = 0.01  # of the stride
+
+
+@dataclass(frozen=True, slots=True)
+class Outlook:
+    """A scenario's figures and warnings, and its modelled step or the reason why it has none."""
+
+    figures: pl.DataFrame
+    warnings: tuple[str, ...]
+    step: JobStep | None
+    why_no_step: str | None
+
+
+def check_islands(job: Job) -> None:
+    """Refuse islands that can't train together."""
+    if len(job.sites) > 1 and not job.scenario.diloco:
+        raise InputError("several islands need a [diloco] table, with link_gbit and stride_steps at least.")
+    for site in job.sites:
+        checked_plan(job, site)
+
+
+def look_ahead(job: Job, forecaster: Forecaster) -> Outlook:
+    """Forecast a job."""
+    check_islands(job)
+    step, why_not = None, job.why_no_step()
+    if why_not is None and job.sequences:
+        try:
+            step = model_step(job, forecaster, job.sequences)
+        except UncostedError as error:
+            why_not = str(error)
+    doubts = [*doubt_inputs(job), *((*doubt_batch(step), *doubt_runs(step)) if step else ())]
+    findings = [*doubts, *_findings(job, step, why_not)]
+    figures = as_frame(each for each in findings if isinstance(each, Figure) and math.isfinite(each.value))
+    return Outlook(figures, tuple(each for each in findings if isinstance(each, str)), step, why_not)
+
+
+def _findings(job: Job, step: JobStep | None, why_no_step: str | None) -> Iterator[Finding]:
+    measured, envelope = measured_pace(job), envelope_pace(job)
+    modelled = modelled_pace(step, job.batch_tokens) if step and job.batch_tokens else None
+    pace = measured or modelled
+    if pace:
+        yield from _pace_figures(job, pace, step)
+    if measured:
+        yield from doubt_measurement(job, measured)
+    if step and modelled:
+        if measured:
+            yield modelled.figure("modelled_step_time_s", step.seconds, "s", modelled.basis)
+        yield from step_figures(step)
+    if best := pace or (envelope and with_stalls(job, envelope)):
+        yield from bill_figures(job, best)
+    yield from reliability_figures(job)
+    if job.scenario.diloco:
+        yield from _diloco_figures(job, step, envelope)
+    yield from _envelope_figures(job, envelope, why_no_step)
+    yield from footprint_figures(job, step)
+    if step and pace and len(step.islands) > 1:
+        for island in step.islands:
+            yield from island_figures(job, island, pace)
+
+
+def _pace_figures(job: Job, pace: Pace, step: JobStep | None) -> Iterator[Figure]:
+    if job.batch_tokens:
+        yield pace.figure("step_time_s", job.batch_tokens / pace.tokens_per_s, "s", pace.basis)
+    by_size = [(site, site.n_gpus / job.n_gpus) for site in job.sites]
+    yield from throughput_figures(
+        job, pace, [(each.site, each.share) for each in step.islands] if step else by_size, None
+    )
+    if tokens := job.scenario.training.tokens:
+        hours = tokens / pace.tokens_per_s / SECONDS_PER_HOUR
+        yield pace.figure("runtime_h", hours, "h", "tokens / tokens_per_s, with no failures")
+
+
+def _envelope_figures(job: Job, envelope: Pace | None, why_no_step: str | None) -> Iterator[Figure]:
+    tokens, flops = job.scenario.training.tokens, job.flops_per_token
+    if tokens and flops:
+        basis = "(6·N + 12·L·d·s)·D" if job.attention_flops_per_token else "6·N·D"
+        experts = f", with N the active parameters: {why_no_step}" if job.has_experts else ""
+        yield Figure("training_flops", tokens * flops, "FLOP", "exact", basis + experts)
+    if envelope and job.batch_tokens:
+        yield envelope.figure("envelope_step_time_s", job.batch_tokens / envelope.tokens_per_s, "s", envelope.basis)
+    if envelope and tokens:
+        hours = tokens / envelope.tokens_per_s / SECONDS_PER_HOUR
+        yield envelope.figure("envelope_runtime_h", hours, "h", envelope.basis)
+        yield envelope.figure("envelope_gpu_hours", hours * job.n_gpus, "GPU-h", "envelope_runtime_h × GPUs")
+
+
+def _diloco_figures(job: Job, step: JobStep | None, envelope: Pace | None) -> Iterator[Finding]:
+    settings = job.scenario.diloco
+    if settings is None or len(job.sites) == 1:
+        yield "[diloco] has no effect on one island."
+        return
+    cycle = "fragments × stride_steps; its effect on the loss is not modelled"
+    yield Figure("outer_cycle_steps", settings.fragments * settings.stride_steps, "steps", "exact", cycle)
+    if not (job.n_params and job.sites):
+        return
+    exchange = exchange_s(job)
+    ring = f"ring all-reduce of one fragment among {len(job.sites)} islands"
+    yield Figure("exchange_s", exchange, "s", "estimate", ring)
+    bounded_s = job.batch_tokens / envelope.tokens_per_s if envelope and job.batch_tokens else None
+    inner_s = step.slowest.seconds if step else bounded_s
+    if inner_s is None:
+        return
+    stall = diloco.stall_s(settings, exchange, inner_s).item()
+    basis = f"once a stride: the exchange, less {settings.overlap_steps} overlapped steps of {inner_s:.3g} s"
+    figure = Figure("stall_s", stall, "s", "estimate" if step else "bound", basis)
+    share = stall / (stall + settings.stride_steps * inner_s)
+    yield from (figure, replace(figure, name="stall_share", value=share, unit="fraction", basis="of the stride"))
+    if share > STALL_WORTH_A_WARNING:
+        cure = diloco.cure(settings, job.n_params, len(job.sites), inner_s)
+        yield f"The islands stall for {share:.0%} of the time. {cure}"
