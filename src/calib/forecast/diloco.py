@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calib.forecast.graph import After, Graph
 from calib.forecast.parts import BYTES_PER_GBIT
 from calib.forecast.plans import Floats
 from calib.forecast.scenario import Diloco
 from calib.forecast.schedule import Schedule
 from calib.forecast.step_graph import add_step
+from calib.timeline.graph import After, Graph
 
 MS_PER_S = 1e3
 MOST_STEPS_DRAWN = 100  # more are drawn as one node

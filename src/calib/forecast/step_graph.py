@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib.forecast.graph import After, Graph
 from calib.forecast.plans import Floats
 from calib.forecast.schedule import Pass, Schedule
+from calib.timeline.graph import After, Graph
 from calib.warehouse.errors import CalibError
 
 MOST_LAYER_PASSES = 20_000  # above this, the layers of a chunk are drawn as one block

@@ -9,10 +9,10 @@ import polars as pl
 
 from calib.forecast import diloco
 from calib.forecast.forecaster import Forecast, Forecaster
-from calib.forecast.graph import Graph
 from calib.forecast.job import Job, Site
 from calib.forecast.shares import Lines, shortest_steps, staircase
 from calib.forecast.step_graph import add_step
+from calib.timeline.graph import Graph
 from calib.warehouse.errors import CalibError, InputError
 
 STALL = "diloco_stall"

@@ -5,7 +5,6 @@ from typing import Any
 
 After = tuple[int, ...]  # the nodes that something waits for
 
-STREAMS = ("host", "compute", "tensor parallel", "data parallel", "pipeline", "contention", "DiLoCo")
 US_PER_S = 1e6
 NS_DIGITS = 3
 
@@ -16,7 +15,7 @@ class Node:
 
     name: str
     part: str
-    lane: str  # a rank that stands for its pipeline stage, or the link between islands
+    lane: str  # what holds the streams: a rank, a pipeline stage or a link
     stream: str
     start_s: float
     seconds: float
@@ -45,7 +44,7 @@ class Graph:
     @property
     def length_s(self) -> float:
         """The length of the longest path."""
-        return max(node.end_s for node in self.nodes)
+        return max((node.end_s for node in self.nodes), default=0.0)
 
     def critical_path(self) -> list[int]:
         """The nodes of the longest path, in order."""
@@ -59,11 +58,15 @@ class Graph:
     def chrome_trace(self) -> dict[str, Any]:
         """The graph in the Trace Event Format, with a process for each lane and a thread for each stream."""
         lanes = {lane: number for number, lane in enumerate(dict.fromkeys(node.lane for node in self.nodes), 1)}
-        streams = dict.fromkeys((lanes[node.lane], node.stream) for node in self.nodes)
+        streams = {name: number for number, name in enumerate(dict.fromkeys(node.stream for node in self.nodes), 1)}
+        threads = dict.fromkeys((lanes[node.lane], node.stream) for node in self.nodes)
         critical = set(self.critical_path())
         names = [_name("process_name", pid, 0, lane) for lane, pid in lanes.items()]
-        names += [_name("thread_name", pid, STREAMS.index(stream) + 1, stream) for pid, stream in streams]
-        slices = [_slice(node, lanes[node.lane], index in critical) for index, node in enumerate(self.nodes)]
+        names += [_name("thread_name", pid, streams[stream], stream) for pid, stream in threads]
+        slices = [
+            _slice(node, lanes[node.lane], streams[node.stream], index in critical)
+            for index, node in enumerate(self.nodes)
+        ]
         return {"displayTimeUnit": "ms", "traceEvents": names + slices}
 
 
@@ -71,7 +74,7 @@ def _name(kind: str, pid: int, tid: int, name: str) -> dict[str, Any]:
     return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-def _slice(node: Node, pid: int, critical: bool) -> dict[str, Any]:
+def _slice(node: Node, pid: int, tid: int, critical: bool) -> dict[str, Any]:
     # Rounding the ends, not the length, keeps neighbours from overlapping by a nanosecond: Perfetto drops such slices.
     start_us, end_us = (round(seconds * US_PER_S, NS_DIGITS) for seconds in (node.start_s, node.end_s))
     return {
@@ -79,7 +82,7 @@ def _slice(node: Node, pid: int, critical: bool) -> dict[str, Any]:
         "name": node.name,
         "cat": node.part,
         "pid": pid,
-        "tid": STREAMS.index(node.stream) + 1,
+        "tid": tid,
         "ts": start_us,
         "dur": round(end_us - start_us, NS_DIGITS),
         "args": {"critical": critical},

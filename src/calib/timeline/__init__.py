@@ -1,0 +1,1 @@
+"""One execution graph, for traced and forecast steps."""
