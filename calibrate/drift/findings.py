@@ -18,7 +18,7 @@ MINOR_SHARE = 0.1  # a shape that adds less than this, beside the one that adds 
 
 
 def period_row(period: Period, shapes: int) -> dict[str, Any]:
-    """What every period has, compared or not."""
+    """The columns that every period has, compared or not."""
     return period.series._asdict() | {
         "week": period.week,
         "version": period.version,

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calib.calibrate.drift.memory import SeriesState
 from calib.calibrate.drift.periods import MEDIAN_VARIANCE, Array, Period, Records, match_shapes, robust_sd, runs_of_keys
-from calib.calibrate.drift.tracks import Baseline
+from calib.calibrate.drift.state import Baseline, SeriesState
 from calib.warehouse.columns import SHAPE_COLUMNS
 
 SLOW_DEVIATIONS = 4.0  # by chance, one test in 30,000
-LEAST_HOST_SD = 0.015  # healthy hosts differ by about this much
-LEAST_CALL_SD = 0.03
+LEAST_HOST_SD = 0.015  # assumed, not fitted: the spread between healthy hosts
+LEAST_CALL_SD = 0.03  # assumed, not fitted: the spread between repeats of a call
 LEAST_FOR_SPREAD = 5
 LEAST_WITHOUT_BASELINE = 3  # of two, either could be the odd one
 LARGE_QUANTILE = 2 / 3  # a bad cable spares small messages, so the largest third is judged by itself too
@@ -28,7 +27,7 @@ class Screening:
 
 
 @dataclass(frozen=True, slots=True)
-class _Team:
+class _HostGroup:
     """The hosts of one or more sources, and their log time above their peers': on all shapes, and on the large."""
 
     hosts: frozenset[str]
@@ -37,39 +36,39 @@ class _Team:
     variances: Array
 
 
-def screen(period: Period, baseline: Baseline, memory: SeriesState, margin: float, weekly_sd: float) -> Screening:
+def screen(period: Period, baseline: Baseline, state: SeriesState, margin: float, weekly_sd: float) -> Screening:
     """Compare each set of hosts with its peers on the same shapes. `margin` is a fraction."""
-    watched = memory.suspects | memory.accepted_hosts
+    watched = state.suspects | state.accepted_hosts
     if len(period.hosts) < 2 and not any(hosts & watched for hosts in period.hosts.values()):
         return Screening()
     # One rank's view of a collective is mostly its wait for the others, so the slow host looks the fastest.
     if period.series.timing == "upper_bound" or (period.of_unknown_place and period.undated_loads):
         return Screening()
-    teams = _teams(period, baseline, watched)
-    if not teams:
+    groups = _host_groups(period, baseline, watched)
+    if not groups:
         return Screening()
-    slow, healthy = _sorted_out(teams, watched, float(np.log1p(margin)), weekly_sd)
-    found = Screening(healthy=healthy - (frozenset().union(*slow) & memory.accepted_hosts))
-    new = [team for team in teams if team.hosts in slow and not team.hosts & memory.accepted_hosts]
-    others = [team for team in teams if team.hosts not in slow]
-    blamed = _blame([_uncleared(team, others) for team in new], memory.suspects)
-    everyone = frozenset().union(*(team.hosts for team in teams))
-    confined = blamed <= memory.suspects or 2 * len(blamed) <= len(everyone) or 2 * len(new) <= len(teams)
+    slow, healthy = _slow_and_healthy(groups, watched, float(np.log1p(margin)), weekly_sd)
+    found = Screening(healthy=healthy - (frozenset().union(*slow) & state.accepted_hosts))
+    new = [group for group in groups if group.hosts in slow and not group.hosts & state.accepted_hosts]
+    others = [group for group in groups if group.hosts not in slow]
+    blamed = _blame([_uncleared(group, others) for group in new], state.suspects)
+    everyone = frozenset().union(*(group.hosts for group in groups))
+    confined = blamed <= state.suspects or 2 * len(blamed) <= len(everyone) or 2 * len(new) <= len(groups)
     if not (blamed and confined):
         return found
     return replace(found, slow=blamed, log_ratio=float(np.median([slow[hosts] for hosts in slow if hosts & blamed])))
 
 
-def _sorted_out(
-    teams: list[_Team], watched: frozenset[str], log_margin: float, weekly_sd: float
+def _slow_and_healthy(
+    groups: list[_HostGroup], watched: frozenset[str], log_margin: float, weekly_sd: float
 ) -> tuple[dict[frozenset[str], float], frozenset[str]]:
-    """The log ratio of each team that is surely slow, and the hosts of those that are well within the margin."""
-    excess = np.array([team.offsets for team in teams]) - _usual(teams, watched, log_margin)
+    """The log ratio of each group that is surely slow, and the hosts of those that are well within the margin."""
+    excess = np.array([group.offsets for group in groups]) - _usual(groups, watched, log_margin)
     spread = _spread(excess, max(LEAST_HOST_SD, weekly_sd))
-    doubt = np.sqrt(spread**2 + np.array([team.variances for team in teams]))
+    doubt = np.sqrt(spread**2 + np.array([group.variances for group in groups]))
     is_slow, worst = (excess > np.maximum(log_margin, SLOW_DEVIATIONS * doubt)).max(axis=1), excess.max(axis=1)
-    slow = {teams[at].hosts: float(worst[at]) for at in np.flatnonzero(is_slow)}
-    return slow, frozenset().union(*(teams[at].hosts for at in np.flatnonzero(worst < log_margin / 2)))
+    slow = {groups[at].hosts: float(worst[at]) for at in np.flatnonzero(is_slow)}
+    return slow, frozenset().union(*(groups[at].hosts for at in np.flatnonzero(worst < log_margin / 2)))
 
 
 def readings_without(period: Period, hosts: frozenset[str]) -> Records:
@@ -78,21 +77,21 @@ def readings_without(period: Period, hosts: frozenset[str]) -> Records:
     return period.readings[~np.isin(period.readings["hosts"], np.array(codes, np.uint64))] if codes else period.readings
 
 
-def _teams(period: Period, baseline: Baseline, watched: frozenset[str]) -> list[_Team]:
+def _host_groups(period: Period, baseline: Baseline, watched: frozenset[str]) -> list[_HostGroup]:
     readings = _attributable(period)
     if not len(readings):
         return []
     expected, has_peers = _expected_log_us(readings, baseline)
     order = np.argsort(readings["hosts"], kind="stable")
     codes, starts = np.unique(readings["hosts"][order], return_index=True)
-    teams = []
+    groups = []
     for code, rows in zip(codes.tolist(), np.split(order, starts[1:]), strict=True):
         hosts = period.hosts.get(code, frozenset())
         # Without peers a slowdown could be anyone's, so only hosts that are already in doubt answer for it.
         judged = rows[~np.isnan(expected[rows]) & (has_peers[rows] | bool(hosts & watched))]
         if hosts and len(judged):
-            teams.append(_team(hosts, readings.take(judged), expected[judged]))
-    return teams
+            groups.append(_host_group(hosts, readings.take(judged), expected[judged]))
+    return groups
 
 
 def _attributable(period: Period) -> Records:
@@ -117,18 +116,18 @@ def _expected_log_us(readings: Records, baseline: Baseline) -> tuple[Array, np.t
     return np.repeat(expected, counts), np.repeat(has_peers, counts)
 
 
-def _team(hosts: frozenset[str], readings: Records, expected: Array) -> _Team:
+def _host_group(hosts: frozenset[str], readings: Records, expected: Array) -> _HostGroup:
     residuals = np.log(readings["time_us"]) - expected
     least_variance = LEAST_CALL_SD**2 / readings["calls"].mean()
     bands = (residuals, residuals[expected >= np.quantile(expected, LARGE_QUANTILE)])
     variances = [MEDIAN_VARIANCE * max(robust_sd(band) ** 2, least_variance) / len(band) for band in bands]
     offsets = np.array([np.median(band) for band in bands])
-    return _Team(hosts, frozenset(readings["shape"]["key"].tolist()), offsets, np.array(variances))
+    return _HostGroup(hosts, frozenset(readings["shape"]["key"].tolist()), offsets, np.array(variances))
 
 
-def _usual(teams: list[_Team], watched: frozenset[str], log_margin: float) -> Array | float:
-    """The offsets of the faster teams, which are above zero when everything has slowed."""
-    offsets = np.array([team.offsets for team in teams if not team.hosts & watched])
+def _usual(groups: list[_HostGroup], watched: frozenset[str], log_margin: float) -> Array | float:
+    """The offsets of the faster groups, which are above zero when everything has slowed."""
+    offsets = np.array([group.offsets for group in groups if not group.hosts & watched])
     if not len(offsets):
         return 0.0
     limits = np.quantile(offsets, 0.25, axis=0, method="lower") + log_margin
@@ -136,19 +135,19 @@ def _usual(teams: list[_Team], watched: frozenset[str], log_margin: float) -> Ar
 
 
 def _spread(excess: Array, least: float) -> Array | float:
-    """How much teams differ by chance. Unlike the median deviation, Qn stands half of them being slow."""
+    """How much groups differ by chance. Unlike the median deviation, Qn stands half of them being slow."""
     from statsmodels.robust.scale import qn_scale
 
     return np.maximum(qn_scale(excess), least) if len(excess) >= LEAST_FOR_SPREAD else least
 
 
-def _uncleared(team: _Team, others: list[_Team]) -> frozenset[str]:
-    """A slow team's hosts that ran the same shapes in no faster team. A bad cable passes a test inside its node."""
-    return team.hosts.difference(*(other.hosts for other in others if not other.keys.isdisjoint(team.keys)))
+def _uncleared(group: _HostGroup, others: list[_HostGroup]) -> frozenset[str]:
+    """A slow group's hosts that ran the same shapes in no faster group. A bad cable passes a test inside its node."""
+    return group.hosts.difference(*(other.hosts for other in others if not other.keys.isdisjoint(group.keys)))
 
 
 def _blame(candidates: list[frozenset[str]], suspects: frozenset[str]) -> frozenset[str]:
-    """Few hosts that between them are in every slow team. Hosts that nothing tells apart are all named."""
+    """Few hosts that between them are in every slow group. Hosts that nothing tells apart are all named."""
     blamed: set[str] = set()
     while unexplained := [hosts for hosts in candidates if hosts and not hosts & blamed]:
         counts = Counter(host for hosts in unexplained for host in hosts)

@@ -7,11 +7,11 @@ from statistics import NormalDist, median_low
 
 import numpy as np
 
-from calib.calibrate.drift.memory import Move, SeriesState
 from calib.calibrate.drift.periods import Array, Series, robust_sd
 from calib.calibrate.drift.ratios import WHOLE
+from calib.calibrate.drift.state import Move, SeriesState
 
-LEAST_WEEKLY_SD = 0.01
+LEAST_WEEKLY_SD = 0.01  # assumed, not fitted
 LEAST_QUIET_MOVES = 4
 LEAST_MOVES = 8  # from here a few real changes can't move the median of them all
 LEAST_CREEP = 3
@@ -30,21 +30,21 @@ class WeeklyNoise:
     The moves of `this_week` serve only series whose peers have no earlier ones.
     """
 
-    def __init__(self, memories: Iterable[SeriesState], this_week: Iterable[tuple[Series, Move]] = ()) -> None:
+    def __init__(self, states: Iterable[SeriesState], this_week: Iterable[tuple[Series, Move]] = ()) -> None:
         sizes: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         moves = [(series, 0, move) for series, move in this_week]
-        for memory in memories:
-            recent = memory.moves.get(WHOLE, ())[: -PEER_WEEKS - 1 : -1]
-            moves += [(memory.series, back, move) for back, move in enumerate(recent, 1)]
+        for state in states:
+            recent = state.moves.get(WHOLE, ())[: -PEER_WEEKS - 1 : -1]
+            moves += [(state.series, back, move) for back, move in enumerate(recent, 1)]
         for series, back, move in moves:
             if not move.was_upgrade:  # a move between versions is no chance
                 sizes[series.op, series.timing][back].append(move.size)
         self._of_peers = {kind: sd for kind, weeks in sizes.items() if (sd := _peers_sd(weeks)) >= NOISY_PEERS_SD}
 
-    def sd(self, memory: SeriesState, band: str) -> float:
+    def sd(self, state: SeriesState, band: str) -> float:
         """For one band of a series' shapes."""
-        moves = _before_any_creep(memory.moves.get(band, ()))
-        borrowed = self._of_peers.get((memory.series.op, memory.series.timing), 0.0)
+        moves = _before_any_creep(state.moves.get(band, ()))
+        borrowed = self._of_peers.get((state.series.op, state.series.timing), 0.0)
         return max(LEAST_WEEKLY_SD, 0.0 if _is_calmer(moves, borrowed) else borrowed, _own_sd(moves))
 
 

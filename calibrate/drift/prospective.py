@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from calib.calibrate.accuracy import summarise
-from calib.calibrate.drift.memory import SeriesState
+from calib.calibrate.drift.detector import JudgedPeriod
 from calib.calibrate.drift.periods import RUN_OP, Array, Records, Series, series_frame
-from calib.calibrate.drift.tracks import fitted_calls, typical_us
-from calib.calibrate.drift.walk import JudgedPeriod
+from calib.calibrate.drift.state import SeriesState, fitted_calls, typical_us
 from calib.warehouse.devices import Catalogue, Device
 from calib.warehouse.operations import COLLECTIVES
 
@@ -73,9 +72,9 @@ def replay_of(outcome: JudgedPeriod, catalogue: Catalogue, seed: int) -> Replay 
     return Replay(known, arrived, catalogue.resolve(series.device), seed)
 
 
-def _known(memory: SeriesState) -> _Timed:
-    known = memory.current()
-    return _Timed(memory.series, memory.operators, known["shape"], typical_us(known), fitted_calls(known))
+def _known(state: SeriesState) -> _Timed:
+    known = state.current()
+    return _Timed(state.series, state.operators, known["shape"], typical_us(known), fitted_calls(known))
 
 
 def in_tasks(replays: dict[str, Replay]) -> list[dict[str, Replay]]:

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from calib.calibrate.drift.periods import RUN_OP, Array, Indices, Period, Records, match_shapes, robust_sd
-from calib.calibrate.drift.tracks import Baseline
+from calib.calibrate.drift.state import Baseline
 from calib.calibrate.drift.unmatched import Expected, expect
 from calib.warehouse.devices import Device
 

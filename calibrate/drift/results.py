@@ -1,4 +1,4 @@
-"""The frames that are read off the judged periods."""
+"""Result frames, derived from the judged periods."""
 
 import polars as pl
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calib.calibrate.drift.periods import Array, Indices, Period, Records, series_frame
-from calib.calibrate.drift.tracks import Baseline
+from calib.calibrate.drift.state import Baseline
 from calib.warehouse.devices import Device
 from calib.warehouse.operations import MEMORY_BOUND
 

@@ -1,4 +1,4 @@
-"""From a period's ratios to its verdict."""
+"""Significance tests of a period's ratios, and its verdict."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,9 @@ from statistics import NormalDist
 from typing import Literal
 
 from calib.calibrate.drift.hosts import Screening
-from calib.calibrate.drift.memory import Move
 from calib.calibrate.drift.periods import Period, Records
 from calib.calibrate.drift.ratios import Band, Comparison
-from calib.calibrate.drift.tracks import Baseline, Track
+from calib.calibrate.drift.state import Baseline, Move, Track
 
 Verdict = Literal["drift", "local", "suspect", "stable", "undecided"]
 
@@ -66,7 +65,7 @@ class Trial:
 
     @property
     def hosts(self) -> frozenset[str]:
-        """Those whose measurements count."""
+        """The hosts whose measurements count."""
         return frozenset().union(*(hosts for hosts in self.period.hosts.values() if not hosts & self.kept_out))
 
 

@@ -1,4 +1,4 @@
-"""The stored results of the walk through the weeks, and the changes that were accepted."""
+"""The stored drift verdicts and states, and the changes that were accepted."""
 
 from collections.abc import Mapping, Sequence
 from datetime import date
@@ -8,8 +8,8 @@ import polars as pl
 from calib.warehouse.store.database import Connection, insert, query, registered
 
 
-def marks(connection: Connection) -> pl.DataFrame:
-    """Each stored `week` in order, with its `mark`, and whether its memories are `kept`."""
+def fingerprints(connection: Connection) -> pl.DataFrame:
+    """Each stored `week` in order, with its fingerprint (`mark`), and whether its states are `kept`."""
     return query(
         connection,
         "select *, week in (select week from _store.drift_memories) as kept from _store.drift_weeks order by week",
@@ -26,10 +26,10 @@ def replays(connection: Connection) -> pl.DataFrame:
     return query(connection, "from _store.drift_replays")
 
 
-def memories(connection: Connection, week: date, mark: str) -> list[bytes]:
-    """Each series' packed memory at the end of a week, if the week still has this mark."""
+def states(connection: Connection, week: date, fingerprint: str) -> list[bytes]:
+    """Each series' packed state at the end of a week, if the week still has this fingerprint."""
     sql = "select memory from _store.drift_memories join _store.drift_weeks using (week) where week = ? and mark = ?"
-    return query(connection, sql, [week, mark])["memory"].to_list()
+    return query(connection, sql, [week, fingerprint])["memory"].to_list()
 
 
 def acceptances(connection: Connection) -> pl.DataFrame:
@@ -42,7 +42,7 @@ def replace_weeks(
     after: date,
     weeks: pl.DataFrame,
     new_periods: pl.DataFrame,
-    new_memories: Mapping[date, Sequence[bytes]],
+    new_states: Mapping[date, Sequence[bytes]],
     kept_weeks: int,
 ) -> None:
     """Replace the results of all weeks after one. The caller holds the transaction."""
@@ -50,7 +50,7 @@ def replace_weeks(
         connection.execute(f"delete from _store.{table} where week > ?", [after])
     insert(connection, "drift_weeks", weeks)
     insert(connection, "drift_periods", new_periods)
-    for week, packed in new_memories.items():
+    for week, packed in new_states.items():
         memory = pl.DataFrame({"memory": packed}, {"memory": pl.Binary})
         insert(connection, "drift_memories", memory.with_columns(week=week))
     connection.execute(

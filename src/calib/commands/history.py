@@ -1,4 +1,4 @@
-"""Bringing the walk through the weeks up to date, from the last stored week that nothing has disturbed."""
+"""Updates the drift verdicts, starting from the last stored week whose inputs are unchanged."""
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
@@ -11,12 +11,11 @@ import polars as pl
 import xxhash
 
 from calib.calibrate.drift import results
-from calib.calibrate.drift.memory import SeriesState, pack, unpack
-from calib.calibrate.drift.periods import Period
+from calib.calibrate.drift.detector import DriftDetector
+from calib.calibrate.drift.periods import Period, hash_probe, split_periods, whole_periods
 from calib.calibrate.drift.prospective import Replay, replay_of
 from calib.calibrate.drift.runs import run_observations
-from calib.calibrate.drift.splitting import hash_probe, split_periods, whole_periods
-from calib.calibrate.drift.walk import DriftDetector
+from calib.calibrate.drift.state import SeriesState, pack, unpack
 from calib.options import Progress
 from calib.settings import Settings
 from calib.version import __version__
@@ -26,7 +25,7 @@ from calib.warehouse.store.observations import dated_runs, observations, source_
 
 BATCH_MEASUREMENTS = 250_000
 BATCH_REPLAYED_SHAPES = 500_000
-KEPT_WEEKS = 3  # files that come this late, or suspects accepted this late, cost no walk from the start
+KEPT_WEEKS = 3  # files that come this late, or suspects accepted this late, need no new start from the first week
 
 _WEEK = attrgetter("week")
 
@@ -39,14 +38,16 @@ class History:
     def __init__(self, database: Database, settings: Settings) -> None:
         with database.reading() as connection:
             self._cells, runs = source_weeks(connection), dated_runs(connection)
-            self.acceptances, stored = store.acceptances(connection), store.marks(connection)
+            self.acceptances, stored = store.acceptances(connection), store.fingerprints(connection)
             self.periods, self.replays = store.periods(connection), store.replays(connection)
         self._database, self._settings, self._catalogue = database, settings, settings.catalogue()
         self._runs = run_observations(runs) if len(runs) else runs
         self._suspects = self.acceptances.filter(verdict="suspect")
-        self.marks = self._week_marks()
-        sound = list(takewhile(lambda row: self.marks.get(row["week"]) == row["mark"], stored.iter_rows(named=True)))
-        self._is_judged = len(sound) == len(stored) == len(self.marks)
+        self.fingerprints = self._week_fingerprints()
+        sound = list(
+            takewhile(lambda row: self.fingerprints.get(row["week"]) == row["mark"], stored.iter_rows(named=True))
+        )
+        self._is_judged = len(sound) == len(stored) == len(self.fingerprints)
         self._kept = [row["week"] for row in sound if row["kept"]]
         self._start = date.max  # the results of later weeks are not yet stored
         self._packed: dict[date, list[bytes]] = {}
@@ -55,7 +56,7 @@ class History:
         """Bring `periods` up to date and, given a scorer, `replays`."""
         unscored = min(self._unscored()["week"], default=date.max) if scorer else date.max
         if not self._is_judged or unscored < date.max:
-            self._walk(unscored, progress, scorer, to_save)
+            self._detect(unscored, progress, scorer, to_save)
 
     def comparisons(self) -> pl.DataFrame:
         """The rows of `drift`."""
@@ -69,15 +70,17 @@ class History:
         """Each period's error under the model of the weeks before it, where that has been scored."""
         return results.prospective_errors(self.periods, self.replays)
 
-    def memories(self) -> list[SeriesState]:
+    def states(self) -> list[SeriesState]:
         """What is known of each series after the last week."""
-        return list(self._walk(date.max, None, None, False).memories.values())
+        return list(self._detect(date.max, None, None, False).states.values())
+
+    memories = states
 
     def save(self, database: Database) -> None:
         """Store what `judge` found, whole or not at all."""
         if self._start == date.max:
             return
-        weeks = pl.DataFrame(list(self.marks.items()), {"week": pl.Date, "mark": pl.String}, orient="row")
+        weeks = pl.DataFrame(list(self.fingerprints.items()), {"week": pl.Date, "mark": pl.String}, orient="row")
         weeks, periods = (frame.filter(pl.col("week") > self._start) for frame in (weeks, self.periods))
         with database.writing() as connection, transaction(connection):
             store.replace_weeks(connection, self._start, weeks, periods, self._packed, KEPT_WEEKS)
@@ -86,16 +89,16 @@ class History:
                 store.drop_unused_replays(connection)
         self._start, self._packed = date.max, {}
 
-    def _walk(self, before: date, progress: Progress | None, scorer: Scorer | None, to_save: bool) -> DriftDetector:
-        """Judge the weeks again from one whose memories are stored."""
-        start, walk = self._resume(before)
-        weeks, seed = [week for week in self.marks if week > start], self._settings.seed
+    def _detect(self, before: date, progress: Progress | None, scorer: Scorer | None, to_save: bool) -> DriftDetector:
+        """Judge the weeks again from one whose states are stored."""
+        start, detector = self._resume(before)
+        weeks, seed = [week for week in self.fingerprints if week > start], self._settings.seed
         frames, scored = [self.periods.filter(pl.col("week") <= start)], set(self.replays["replay"])
         waiting: dict[str, Replay] = {}
         arriving = self._periods_by_week(start, weeks)
         for week, periods in progress(arriving, len(weeks), "Comparing weeks") if progress else arriving:
             rows = []
-            for position, outcome in enumerate(walk.week(periods)):
+            for position, outcome in enumerate(detector.week(periods)):
                 row = outcome.row | {"margin": self._settings.margin, "position": position}
                 if replay := replay_of(outcome, self._catalogue, seed):
                     row["replay"] = fingerprint = replay.fingerprint(__version__)
@@ -104,28 +107,28 @@ class History:
                 rows.append(row)
             frames.append(pl.from_dicts(rows, schema=self.periods.schema))
             if to_save and week in weeks[-KEPT_WEEKS:]:
-                self._packed[week] = [pack(memory) for memory in walk.memories.values()]
+                self._packed[week] = [pack(state) for state in detector.states.values()]
             if scorer and (week == weeks[-1] or sum(its.size for its in waiting.values()) > BATCH_REPLAYED_SHAPES):
                 self.replays = pl.concat([self.replays, pl.from_dicts(scorer(waiting), schema=self.replays.schema)])
                 waiting = {}
         self.periods, self._is_judged, self._start = pl.concat(frames), True, start if to_save else date.max
-        return walk
+        return detector
 
     def _resume(self, before: date) -> tuple[date, DriftDetector]:
         margin, accepted = self._settings.margin / 100, frozenset(self._suspects["change_id"])
-        walk = DriftDetector(margin=margin, catalogue=self._catalogue, seed=self._settings.seed, accepted=accepted)
+        detector = DriftDetector(margin=margin, catalogue=self._catalogue, seed=self._settings.seed, accepted=accepted)
         start = max((week for week in self._kept if week < before), default=None)
         if start is None:
-            return date.min, walk
+            return date.min, detector
         with self._database.reading() as connection:
-            packed = store.memories(connection, start, self.marks[start])
-        walk.memories = {memory.series: memory for memory in map(unpack, packed)}
-        return start if packed else date.min, walk  # another process may have replaced them meanwhile
+            packed = store.states(connection, start, self.fingerprints[start])
+        detector.states = {state.series: state for state in map(unpack, packed)}
+        return start if packed else date.min, detector  # another process may have replaced them meanwhile
 
     def _unscored(self) -> pl.DataFrame:
         return self.periods.drop_nulls("replay").join(self.replays, on="replay", how="anti")
 
-    def _week_marks(self) -> dict[date, str]:
+    def _week_fingerprints(self) -> dict[date, str]:
         """For each week in order, a fingerprint of all that its verdicts rest on."""
         facts = [
             self._cells.select("week", fact=pl.format("{} {} {}", "source_id", "measurements", "stamp")),
@@ -136,11 +139,11 @@ class History:
         weekly = pl.concat(facts).group_by("week").agg(pl.col("fact").sort().str.join("\n")).sort("week")
         settings = self._settings
         rules = (__version__, hash_probe(), float(settings.margin), settings.seed, settings.devices)
-        digest, marks = xxhash.xxh3_128(repr(rules).encode()), {}
+        digest, fingerprints = xxhash.xxh3_128(repr(rules).encode()), {}
         for week, fact in weekly.iter_rows():
             digest.update(f"{week}\n{fact}\n".encode())
-            marks[week] = digest.hexdigest()
-        return marks
+            fingerprints[week] = digest.hexdigest()
+        return fingerprints
 
     def _periods_by_week(self, start: date, weeks: list[date]) -> Iterator[tuple[date, list[Period]]]:
         runs = split_periods(self._runs.filter(pl.col("week") > start)) if len(self._runs) else ()

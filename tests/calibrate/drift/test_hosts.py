@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from tests.calibrate.drift.weeks import Walked, all_reduces, measured
+from tests.calibrate.drift.weeks import Judged, all_reduces, measured
 
 NODES = [f"node{index:02}" for index in range(32)]
 BAD = "node07"
@@ -20,29 +20,29 @@ def team_tests(weeks, slow_weeks=(), *, team=2, teams=16, factor=2.0, everyone=N
 
 
 def test_one_half_speed_node_of_32_is_named():
-    walked = Walked(team_tests(6, slow_weeks=(2, 3, 4)))
-    assert walked.verdicts == ["stable", "suspect", "suspect", "suspect", "stable"]
-    first, second, third = (row["hosts"].split(",") for row in walked.alarms)
+    judged = Judged(team_tests(6, slow_weeks=(2, 3, 4)))
+    assert judged.verdicts == ["stable", "suspect", "suspect", "suspect", "stable"]
+    first, second, third = (row["hosts"].split(",") for row in judged.alarms)
     assert BAD in first
     assert len(first) == 2  # nothing yet tells it from its partner
     assert second == third == [BAD]
-    assert walked.alarms[1]["affected_ratio"] == pytest.approx(2, rel=0.05)
+    assert judged.alarms[1]["affected_ratio"] == pytest.approx(2, rel=0.05)
 
 
 def test_a_node_that_was_slow_from_the_start_is_named_alone_in_the_first_comparison():
-    walked = Walked(team_tests(2, slow_weeks=(0, 1)))
-    assert BAD in walked.outcomes[0].row["hosts"]
-    assert [(row["verdict"], row["hosts"]) for row in walked.rows] == [("suspect", BAD)]
+    judged = Judged(team_tests(2, slow_weeks=(0, 1)))
+    assert BAD in judged.outcomes[0].row["hosts"]
+    assert [(row["verdict"], row["hosts"]) for row in judged.rows] == [("suspect", BAD)]
 
 
 def test_a_cable_that_slows_only_large_messages_is_found():
-    walked = Walked(team_tests(2, slow_weeks=[1], factor=np.repeat([1, 1.5], [16, 8])))
-    assert BAD in walked.alarms[0]["hosts"]
+    judged = Judged(team_tests(2, slow_weeks=[1], factor=np.repeat([1, 1.5], [16, 8])))
+    assert BAD in judged.alarms[0]["hosts"]
 
 
 def test_a_slowdown_of_every_node_is_drift():
-    walked = Walked(team_tests(3, everyone={2: 1.3}))
-    assert [(row["verdict"], row["hosts"]) for row in walked.alarms] == [("drift", None)]
+    judged = Judged(team_tests(3, everyone={2: 1.3}))
+    assert [(row["verdict"], row["hosts"]) for row in judged.alarms] == [("drift", None)]
 
 
 def test_a_host_in_most_teams_is_told_from_its_partners():
@@ -53,7 +53,7 @@ def test_a_host_in_most_teams_is_told_from_its_partners():
         for week in (0, 1)
         for hosts in pairs
     ]
-    assert [(row["verdict"], row["hosts"]) for row in Walked(tables).rows] == [("suspect", "a")]
+    assert [(row["verdict"], row["hosts"]) for row in Judged(tables).rows] == [("suspect", "a")]
 
 
 def two_hosts(factors):
@@ -65,47 +65,47 @@ def two_hosts(factors):
     ]
 
 
-def over_truth(walked):
-    joined = walked.training.join(all_reduces(1), on="bytes")
+def over_truth(judged):
+    joined = judged.training.join(all_reduces(1), on="bytes")
     return joined.select((pl.col("time_us") / pl.col("time_us_right")).median()).item()
 
 
 def test_a_suspect_is_kept_out_of_fits_and_baselines_until_it_is_accepted():
     tables = two_hosts([1, 2, 2, 2])
-    walked = Walked(tables)
-    assert [(row["verdict"], row["hosts"]) for row in walked.rows] == [("suspect", "bad")] * 3
-    assert over_truth(walked) == pytest.approx(1, abs=0.02)
+    judged = Judged(tables)
+    assert [(row["verdict"], row["hosts"]) for row in judged.rows] == [("suspect", "bad")] * 3
+    assert over_truth(judged) == pytest.approx(1, abs=0.02)
 
-    accepted = Walked(tables, accepted=[walked.rows[0]["change_id"]])
+    accepted = Judged(tables, accepted=[judged.rows[0]["change_id"]])
     assert accepted.verdicts == ["suspect", "stable", "stable"]
     assert over_truth(accepted) == pytest.approx(1.5, abs=0.03)
 
 
 def test_an_accepted_host_that_was_mended_is_suspect_when_it_fails_again():
     tables = two_hosts([1, 2, 1, 2])
-    walked = Walked(tables, accepted=[Walked(tables).rows[0]["change_id"]])
-    assert walked.verdicts[-1] == "suspect"
+    judged = Judged(tables, accepted=[Judged(tables).rows[0]["change_id"]])
+    assert judged.verdicts[-1] == "suspect"
 
 
 @pytest.mark.parametrize(("nodes", "is_suspect"), [(1, True), (2, False)])
 def test_a_traced_collective_is_held_against_its_host_only_if_it_ran_there_alone(nodes, is_suspect):
     tables = [table.with_columns(timing=pl.lit("kernel"), nodes=nodes) for table in two_hosts([1, 2])]
-    assert ("suspect" in Walked(tables).verdicts) == is_suspect
+    assert ("suspect" in Judged(tables).verdicts) == is_suspect
 
 
 def test_a_host_that_got_faster_makes_no_suspect_of_the_others():
-    assert "suspect" not in Walked(two_hosts([1, 0.7])).verdicts
+    assert "suspect" not in Judged(two_hosts([1, 0.7])).verdicts
 
 
 def test_with_one_job_a_week_a_slowdown_that_returns_with_a_host_is_its_own():
     rng, shapes = np.random.default_rng(0), all_reduces(3)
     teams = ["a,b,c", "d,e,x", "a,b,f", "c,f,x", "a,c,f"]
-    walked = Walked([measured(shapes, week, rng, 1 + ("x" in its), hosts=its) for week, its in enumerate(teams)])
-    assert [(row["verdict"], row["hosts"]) for row in walked.rows[2:]] == [("suspect", "x"), ("stable", None)]
+    judged = Judged([measured(shapes, week, rng, 1 + ("x" in its), hosts=its) for week, its in enumerate(teams)])
+    assert [(row["verdict"], row["hosts"]) for row in judged.rows[2:]] == [("suspect", "x"), ("stable", None)]
 
 
 def test_hosts_of_undated_files_from_unknown_places_are_not_compared():
     tables = [
         table.with_columns(cluster=None, undated=True, loaded_at=pl.col("measured_at")) for table in two_hosts([1, 2])
     ]
-    assert "suspect" not in Walked(tables).verdicts
+    assert "suspect" not in Judged(tables).verdicts

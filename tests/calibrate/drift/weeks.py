@@ -1,4 +1,4 @@
-"""Synthetic weekly measurements whose truth is known, and a walk through them that needs no warehouse."""
+"""Synthetic weekly measurements whose truth is known, and drift detection on them that needs no warehouse."""
 
 from datetime import date, datetime, timedelta
 from itertools import groupby
@@ -6,9 +6,9 @@ from itertools import groupby
 import numpy as np
 import polars as pl
 
-from calib.calibrate.drift.memory import training_frame
-from calib.calibrate.drift.splitting import split_periods, whole_periods
-from calib.calibrate.drift.walk import DriftDetector
+from calib.calibrate.drift.detector import DriftDetector
+from calib.calibrate.drift.periods import split_periods, whole_periods
+from calib.calibrate.drift.state import training_frame
 from calib.warehouse.columns import MOMENT, REAL, SERIES, SHAPE_COLUMNS, TEXT, WHOLE, conform
 from calib.warehouse.devices import built_in_catalogue
 
@@ -64,20 +64,20 @@ def observed(tables):
     )
 
 
-class Walked:
+class Judged:
     """`rows` has each compared period in order, and `training` what would be fitted afterwards."""
 
     def __init__(self, tables, margin=0.05, accepted=()):
-        self.walk = DriftDetector(margin=margin, catalogue=built_in_catalogue(), accepted=frozenset(accepted))
+        self.detector = DriftDetector(margin=margin, catalogue=built_in_catalogue(), accepted=frozenset(accepted))
         weeks = groupby(split_periods(observed(tables)), lambda period: period.week)
-        self.outcomes = [outcome for _, parts in weeks for outcome in self.walk.week(whole_periods(parts))]
+        self.outcomes = [outcome for _, parts in weeks for outcome in self.detector.week(whole_periods(parts))]
         self.rows = [outcome.row for outcome in self.outcomes if "before" in outcome.row]
         self.verdicts = [row["verdict"] for row in self.rows]
         self.alarms = [row for row in self.rows if row["verdict"] in ("drift", "local", "suspect")]
 
     @property
     def training(self):
-        return training_frame(self.walk.memories.values())
+        return training_frame(self.detector.states.values())
 
 
 def saved(folder, tables, name="week"):

@@ -1,12 +1,20 @@
-"""What is remembered of one version of a series: running sums per shape, so that no earlier week is read again."""
+"""What is kept of a series between weeks: running sums per shape, so that no earlier week is read again."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
+import polars as pl
+from isal import isal_zlib
 
-from calib.calibrate.drift.periods import SHAPE, Array, Period, Records, match_shapes
+from calib.calibrate.drift.periods import RUN_OP, SHAPE, Array, Period, Records, Series, match_shapes, shape_frame
+from calib.warehouse.columns import SERIES, TEXT
 
+KEPT_MOVES = 52
+KEPT_VERSIONS = 8
 RECENT_PERIODS = 5  # a fit takes each shape's median over this many
 AMPLE_SHAPES = 5000  # older shapes add nothing to a fit that has this many newer ones
 
@@ -55,7 +63,7 @@ class Baseline:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Track:
-    """One version's memory. Its label, drivers and hosts are those of its last period."""
+    """One version's running sums. Its label, drivers and hosts are those of its last period."""
 
     version: str | None = None
     known: Records = field(default_factory=lambda: np.zeros(0, KNOWN))
@@ -158,3 +166,81 @@ def _without_stale(known: Records) -> Records:
     numbers, counts = np.unique(known["period"], return_counts=True)
     newer = len(known) - np.cumsum(counts)
     return known.compress(np.isin(known["period"], numbers[newer < np.maximum(AMPLE_SHAPES, counts)]))
+
+
+class Move(NamedTuple):
+    """A past log ratio, scaled to the noise of one period."""
+
+    size: float
+    was_change: bool = False
+    was_upgrade: bool = False  # from one version to another
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SeriesState:
+    """The last of `tracks` is that of the latest period. `moves` are by band."""
+
+    series: Series
+    tracks: tuple[Track, ...] = ()
+    versions: tuple[str | None, ...] = ()  # of every period so far
+    operators: dict[int, str] = field(default_factory=dict)
+    moves: dict[str, tuple[Move, ...]] = field(default_factory=dict)
+    suspects: frozenset[str] = frozenset()
+    accepted_hosts: frozenset[str] = frozenset()
+    last_rise: float = 0.0  # the log ratio of the latest period, if it was a slowdown
+
+    def track_before(self, version: str | None) -> Track | None:
+        """A known version's own track, else that of whatever came last."""
+        own = (track for track in self.tracks if track.version == version)
+        return next(own, self.tracks[-1] if self.tracks else None)
+
+    def tracks_with(self, latest: Track) -> tuple[Track, ...]:
+        """The tracks, once a version's has moved on."""
+        return (*(track for track in self.tracks if track.version != latest.version), latest)[-KEPT_VERSIONS:]
+
+    def current(self) -> Records:
+        """The latest version's shapes, and at its level those that only versions beside it have measured."""
+        *others, latest = self.tracks
+        known = latest.known
+        for other in reversed(others):
+            missing = np.delete(other.known, match_shapes(other.known, known)[0])
+            if not len(missing) or len(known) >= max(AMPLE_SHAPES, len(missing)):
+                continue
+            if other.regime != latest.regime:
+                missing = rescaled(missing, latest.regime_level.log_cost - other.regime_level.log_cost)
+            known = by_key(np.concatenate([known, missing]))
+        return known
+
+
+def training_frame(states: Iterable[SeriesState]) -> pl.DataFrame:
+    """Each operation's current shapes with `time_us`, `calls`, `log_sd`, `version`, `source_id` and `rescaled`."""
+    frames = [_training(state) for state in states if state.series.op != RUN_OP]
+    return pl.concat(frames or [_training(SeriesState(series=Series(*[""] * len(SERIES)), tracks=(Track(),))).clear()])
+
+
+def _training(state: SeriesState) -> pl.DataFrame:
+    known = state.current()
+    return shape_frame(known["shape"], state.operators).select(
+        *(pl.lit(label, TEXT).alias(name) for name, label in state.series._asdict().items()),
+        pl.all(),
+        time_us=typical_us(known),
+        calls=fitted_calls(known),
+        log_sd=pl.Series(known["log_sd"], nan_to_null=True),
+        version=pl.Series(state.versions, dtype=TEXT).gather(known["period"]),
+        source_id=known["source_id"],
+        rescaled=known["regime_periods"] == 0,
+    )
+
+
+def pack(state: SeriesState) -> bytes:
+    """A state as plain data."""
+    return isal_zlib.compress(msgspec.msgpack.encode(state, enc_hook=np.ndarray.tobytes))
+
+
+def unpack(packed: bytes) -> SeriesState:
+    """The state that this release packed."""
+
+    def records(_: type, content: Any) -> Records:
+        return np.frombuffer(bytes(content), KNOWN)
+
+    return msgspec.msgpack.decode(isal_zlib.decompress(packed), type=SeriesState, dec_hook=records)
