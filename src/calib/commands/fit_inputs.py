@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from calib.calibrate.drift.memory import training_frame
+from calib.calibrate.drift.state import training_frame
 from calib.commands.context import Context
 from calib.commands.history import History
 from calib.warehouse.columns import SERIES, SHAPE_KEY
@@ -11,7 +11,7 @@ from calib.warehouse.store.observations import source_paths
 
 def current_shapes(context: Context) -> pl.DataFrame:
     """`training_shapes` in no order, and with a `source_id` in place of the path, which is quicker."""
-    return training_frame(History(context.database, context.settings).memories())
+    return training_frame(History(context.database, context.settings).states())
 
 
 def training_shapes(context: Context) -> pl.DataFrame:
