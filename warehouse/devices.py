@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Annotated, Any, Literal
@@ -38,7 +38,14 @@ class Device(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     link_gb_per_s: Positive | None = None  # one way, inside a node
     sms: Count | None = None
     power_w: Positive | None = None
+    l2_mib: Positive | None = None
+    gpus_per_node: Count | None = None  # in the vendor's reference system, where that isn't 8
+    nvlink_domain: Count | None = None  # the GPUs that one NVLink fabric joins, where that is more than a node
+    network_gbit_per_gpu: Positive | None = None
     source: str | None = None
+    # Measured on large shapes: GEMMs by dtype, and causal bf16 attention by head size, as `attention_128`.
+    sustained_tflops: dict[str, Positive] = {}
+    sustained_source: str | None = None
 
     def peak(self, dtype: str | None) -> float | None:
         """The dense TFLOP/s at which a dtype multiplies."""
@@ -66,7 +73,8 @@ class Catalogue:
     def find(self, spelling: str) -> Device | None:
         """The device with this id, name or alias, whatever its case, punctuation and vendor words."""
         key = _key(spelling)
-        return self._by_spelling.get(key) or self._by_spelling.get(_VENDOR_WORDS.sub("", key))
+        found = self.devices.get(spelling) or self._by_spelling.get(key)
+        return found or self._by_spelling.get(_VENDOR_WORDS.sub("", key))
 
     def resolve(self, spelling: str) -> Device:
         """As `find`, but an unknown spelling is a device of its own, with no datasheet."""
@@ -85,6 +93,21 @@ class Catalogue:
             except msgspec.ValidationError as error:
                 fields = ", ".join(Device.__struct_fields__[1:])
                 raise InputError(f"{origin}: device {device_id!r}: {error}. The keys are {fields}.") from None
+        return Catalogue(devices)
+
+    def continuing(self, stored_ids: Collection[str]) -> "Catalogue":
+        """This catalogue for a warehouse that stored some of its devices by a plain name, before calib knew them.
+
+        That name stays the device's id there, so that its series, change ids and the user's queries carry on.
+        """
+        devices = dict(self.devices)
+        for name in sorted(set(stored_ids) - self.devices.keys()):
+            if (known := self.find(name)) is None:
+                continue
+            if known.id not in stored_ids and devices.pop(known.id, None):
+                devices[name] = msgspec.structs.replace(known, id=name, aliases=(known.id, *known.aliases))
+            else:  # a second spelling of one part, whose series were always apart
+                devices[name] = msgspec.structs.replace(known, id=name, name=name, aliases=())
         return Catalogue(devices)
 
 

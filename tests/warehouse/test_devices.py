@@ -28,6 +28,27 @@ CATALOGUE = built_in_catalogue()
         ("NVIDIA GH200 120GB", "gh200", "nvlink"),
         ("NVIDIA B200", "b200_sxm", "nvlink"),
         ("NVIDIA GB200", "gb200", "nvlink"),
+        ("NVIDIA H800", "h800_sxm", "nvlink"),
+        ("NVIDIA H800 PCIe", "h800_pcie", "pcie"),
+        ("NVIDIA H20", "h20", "nvlink"),
+        ("NVIDIA H20-3e", "h20_3e", "nvlink"),
+        ("NVIDIA A800-SXM4-80GB", "a800_sxm_80gb", "nvlink"),
+        ("NVIDIA A800 80GB PCIe", "a800_pcie_80gb", "pcie"),
+        ("NVIDIA B300 SXM6 AC", "b300_sxm", "nvlink"),
+        ("NVIDIA GB300", "gb300", "nvlink"),
+        ("Tesla T4", "t4", "pcie"),
+        ("NVIDIA L4", "l4", "pcie"),
+        ("NVIDIA L40", "l40", "pcie"),
+        ("NVIDIA A10", "a10", "pcie"),
+        ("NVIDIA A10G", "a10g", "pcie"),
+        ("NVIDIA RTX A6000", "rtx_a6000", "pcie"),
+        ("NVIDIA GeForce RTX 4090", "rtx_4090", "pcie"),
+        ("NVIDIA GeForce RTX 5090", "rtx_5090", "pcie"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "rtx_pro_6000", "pcie"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx_pro_6000_server", "pcie"),
+        ("AMD Instinct MI300A", "mi300a", "infinity_fabric"),
+        ("AMD Instinct MI350X", "mi350x", "infinity_fabric"),
+        ("AMD Instinct MI355X", "mi355x", "infinity_fabric"),
         ("AMD Instinct MI250X", "mi250x", "infinity_fabric"),
         ("AMD Instinct MI300X VF", "mi300x", "infinity_fabric"),
     ],
@@ -44,6 +65,28 @@ def test_no_spelling_is_claimed_by_two_parts():
 
 def test_every_figure_has_a_source():
     assert all(device.source for device in CATALOGUE.devices.values() if device.peak_tflops or device.memory_gb_per_s)
+
+
+def test_a_sustained_rate_has_a_source_and_is_below_its_peak():
+    measured = [device for device in CATALOGUE.devices.values() if device.sustained_tflops]
+    assert measured
+    for device in measured:
+        assert device.sustained_source
+        assert all(rate < device.peak(name) for name, rate in device.sustained_tflops.items())
+
+
+def test_a_plain_name_that_a_warehouse_holds_stays_the_id_of_its_part():
+    catalogue = CATALOGUE.continuing({"NVIDIA H800", "h100_sxm", "Acme X1"})
+    assert {catalogue.resolve(name).id for name in ("NVIDIA H800", "h800", "h800_sxm")} == {"NVIDIA H800"}
+    assert catalogue.resolve("NVIDIA H800").link_gb_per_s == 200
+    assert (catalogue.resolve("h100").id, catalogue.find("Acme X1")) == ("h100_sxm", None)
+
+
+@pytest.mark.parametrize("stored", [("L4", "l4"), ("L4", "NVIDIA L4"), ("H800", "NVIDIA H800", "h800_sxm")])
+def test_spellings_that_were_stored_apart_stay_apart(stored):
+    catalogue = CATALOGUE.continuing(stored)
+    assert [catalogue.resolve(name).id for name in stored] == list(stored)
+    assert all(catalogue.resolve(name).peak("bf16") for name in stored)
 
 
 def test_weight_only_quantisation_runs_at_the_16_bit_peak():

@@ -9,6 +9,7 @@ import duckdb
 
 from calib.warehouse.errors import WarehouseError
 from calib.warehouse.shapes import DIMENSIONS
+from calib.warehouse.store import devices
 from calib.warehouse.store.scratch import scratch_folder
 
 # A format that adds only tables, columns and views needs no more than a higher number here.
@@ -24,7 +25,9 @@ def current_version() -> int:
 
 def create_schema(connection: duckdb.DuckDBPyConnection) -> None:
     """Create the latest format's tables and views in an empty database."""
-    connection.execute(f"begin; {_schema()}; insert into _store.format values ({current_version()}); commit")
+    connection.execute(f"begin; {_schema()}; insert into _store.format values ({current_version()})")
+    devices.store(connection)
+    connection.commit()
 
 
 def _schema() -> str:
@@ -95,6 +98,7 @@ def upgrade(connection: duckdb.DuckDBPyConnection, path: Path) -> None:
         connection.begin()
         for sql in (_schema(), *data_migrations(version)):
             connection.execute(sql)
+        devices.store(connection)
         connection.execute("update _store.format set version = ?", [current_version()])
         connection.commit()
     except duckdb.Error as error:

@@ -14,7 +14,8 @@ from calib.options import PathLike, Progress, no_progress
 from calib.settings import Settings, load_settings
 from calib.warehouse.devices import Catalogue
 from calib.warehouse.errors import CalibError
-from calib.warehouse.store.database import DEFAULT_WAIT_S, Connection, Database
+from calib.warehouse.store import devices
+from calib.warehouse.store.database import DEFAULT_WAIT_S, Connection, Database, transaction
 from calib.workers import run_tasks
 
 DEFAULT_WAREHOUSE = "calib.duckdb"
@@ -50,8 +51,15 @@ class Context:
 
     @cached_property
     def catalogue(self) -> Catalogue:
-        """The built-in devices and the user's."""
-        return self.settings.catalogue()
+        """The built-in devices and the user's, under the ids that this warehouse has for them."""
+        return self.settings.catalogue().continuing(self.read(devices.kept_ids) if self.database.exists() else ())
+
+    def store_catalogue(self) -> None:
+        """Bring the `devices` view up to date with `calib.toml`."""
+        catalogue = self.catalogue
+        if not self.read(devices.is_stored, catalogue):
+            with self.database.writing() as connection, transaction(connection):
+                devices.store(connection, catalogue)
 
     def with_settings(self, **overrides: float | None) -> Self:
         """The same warehouse, with those settings replaced that aren't None."""
