@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import polars as pl
 
 from calib.warehouse.shapes import DIMENSIONS
+from calib.warehouse.traits import TRAIT_COUNTS
 
 Schema = Mapping[str, pl.DataType]
 
@@ -18,6 +19,7 @@ LABEL_COLUMNS: Schema = {"cluster": TEXT, "framework": TEXT, "version": TEXT, "m
 SHAPE_COLUMNS: Schema = {name: FLAG if column.is_flag else WHOLE for name, column in DIMENSIONS.items()}
 # What tells two shapes of a series apart. In aggregated frames `operator` is null unless the op is memory-bound.
 SHAPE_KEY = ("operator", *SHAPE_COLUMNS)
+TRAIT_COLUMNS: Schema = {"variant": TEXT, **dict.fromkeys(TRAIT_COUNTS, WHOLE)}
 
 MEASUREMENT_COLUMNS: Schema = {
     "op": TEXT,
@@ -34,6 +36,7 @@ MEASUREMENT_COLUMNS: Schema = {
     "step": WHOLE,
     "annotation": TEXT,  # the user's innermost annotated range around the call
     "collective_id": TEXT,  # equal on every rank of a job that took part in one collective
+    **TRAIT_COLUMNS,
 }
 
 

@@ -20,6 +20,7 @@ class Args(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     dims: Raw = field(default=ABSENT, name="Input Dims")
     types: Raw = field(default=ABSENT, name="Input type")
     values: Raw = field(default=ABSENT, name="Concrete Inputs")
+    strides: Raw = field(default=ABSENT, name="Input Strides")
     early_dims: Raw = field(default=ABSENT, name="Input dims")
     collective: str = field(default="", name="Collective name")
     elements_in: Raw = field(default=ABSENT, name="In msg nelems")

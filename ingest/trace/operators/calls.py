@@ -11,8 +11,9 @@ from calib.ingest.trace.operators import compute_ops
 from calib.ingest.trace.operators.collectives import describe_collective
 from calib.ingest.trace.operators.inputs import Call, Inputs
 from calib.ingest.trace.operators.memory_ops import describe_traffic
+from calib.ingest.trace.operators.traits import Traits, traits_of
 from calib.ingest.trace.timeline import Timeline
-from calib.warehouse.columns import FLAG, SHAPE_COLUMNS, TEXT, WHOLE
+from calib.warehouse.columns import FLAG, SHAPE_COLUMNS, TEXT, TRAIT_COLUMNS, WHOLE
 
 CALLEE = ("label", "signature", "collective")  # calls that agree in these have one description
 MAX_SIZE = 2**50  # a petabyte; more is damage, and would overflow
@@ -51,12 +52,14 @@ def describe_callees(rows: pl.DataFrame, timeline: Timeline, envelope: Envelope)
         call = _describe_communication(name, args, envelope) if collective else _describe_compute(name, args)
         if call is not None:
             call = _in_range(call)
-            described.append((label, signature, collective, call.sized, name, *call))
+            traits = Traits() if collective else traits_of(name, call, Inputs(args), args.strides)
+            described.append((label, signature, collective, call.sized, name, *call, *traits))
     schema = {
         **{column: rows.schema[column] for column in CALLEE},
         "sized": FLAG,
         "name": TEXT,
         **{field: _TYPES.get(field, TEXT) for field in Call._fields},
+        **TRAIT_COLUMNS,
     }
     frame = pl.DataFrame(described, schema, orient="row")
     return frame.with_columns(operator=pl.coalesce("operator", "name")).drop("name")

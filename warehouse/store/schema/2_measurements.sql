@@ -22,3 +22,11 @@ create table if not exists _store.measurements (
     collective_id varchar
 );
 $add_shape_columns_to_measurements
+
+-- The traits of a traced call: see warehouse/traits.py.
+alter table _store.measurements add column if not exists variant varchar;
+alter table _store.measurements add column if not exists elements bigint;
+alter table _store.measurements add column if not exists row_length bigint;
+alter table _store.measurements add column if not exists tensors bigint;
+alter table _store.measurements add column if not exists alignment_bytes bigint;
+alter table _store.measurements add column if not exists broadcast_bytes bigint;
