@@ -9,11 +9,9 @@ from calib.ingest.reading import Reading, ReadOptions
 from calib.ingest.spool import SpillStore, table_of
 from calib.ingest.trace import origin
 from calib.ingest.trace.analysis import Analysis, analyse
-from calib.ingest.trace.kineto.envelope import read_envelope
-from calib.ingest.trace.kineto.recognition import ADVICE, lookalike, starts_like_a_trace, utf8_chunks
-from calib.ingest.trace.kineto.stream import EVENTS_KEY, TraceStream
-from calib.ingest.trace.timeline import Timeline, TimelineBuilder
-from calib.warehouse.errors import InputError, UnknownFormatError
+from calib.ingest.trace.kineto.parser import parse
+from calib.ingest.trace.kineto.recognition import lookalike, starts_like_a_trace
+from calib.ingest.trace.timeline import Timeline
 
 
 def recognises(content: Content) -> bool:
@@ -28,8 +26,7 @@ def read(content: Content, options: ReadOptions, scratch: Path) -> Reading:
 
 
 def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
-    stream, timeline = _parse(content, spill)
-    envelope = read_envelope(stream.envelope)
+    timeline, envelope, repairs = parse(content, spill)
     analysis = analyse(timeline, envelope)
 
     name, (first_ns, last_ns) = origin.device_name(timeline, envelope), origin.time_span(timeline)
@@ -65,31 +62,12 @@ def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
         driver=envelope.driver,
         version=envelope.version,
         measured_at=envelope.moment(first_ns),
-        warnings=(*_warnings(stream, timeline, analysis), *envelope.warnings),
+        warnings=(*repairs, *_warnings(timeline, analysis), *envelope.warnings),
     )
 
 
-def _parse(content: Content, spill: SpillStore) -> tuple[TraceStream, Timeline]:
-    if not starts_like_a_trace(content):
-        raise UnknownFormatError(f"this is {lookalike(content)}. {ADVICE}")
-    stream, builder = TraceStream(utf8_chunks(content)), TimelineBuilder(spill)
-    for batch in stream.batches():
-        builder.add(batch)
-    timeline = builder.finish()
-    if not stream.has_events:
-        raise UnknownFormatError(f"JSON with no {EVENTS_KEY}, so not a PyTorch Profiler trace. {ADVICE}")
-    if timeline.labels.is_empty():
-        raise InputError("the trace holds no complete events. Check that the profiler was active during the work.")
-    if "schemaVersion" not in stream.envelope and not timeline.labels["role"].sum():
-        raise UnknownFormatError(f"a Chrome trace with none of PyTorch's operators or kernels. {ADVICE}")
-    return stream, timeline
-
-
-def _warnings(stream: TraceStream, timeline: Timeline, analysis: Analysis) -> list[str]:
+def _warnings(timeline: Timeline, analysis: Analysis) -> list[str]:
     warnings = []
-    if stream.repairs:
-        repairs = ", ".join(f"{fault} ({count:,})" for fault, count in sorted(stream.repairs.items()))
-        warnings.append(f"Repaired invalid JSON: {repairs}.")
     if timeline.timeless_events:
         warnings.append(f"Events with no usable ts or dur ({timeline.timeless_events:,}) are counted, but not timed.")
     if untimed := analysis.untimed_kernels:

@@ -7,9 +7,9 @@ from typing import Literal
 import polars as pl
 
 from calib.ingest.spool import Spool
+from calib.ingest.trace.attribution import kernel_work
 from calib.ingest.trace.coverage import coverage, time_by_reason
 from calib.ingest.trace.host import drives_a_device, host_work
-from calib.ingest.trace.kernels import kernel_work
 from calib.ingest.trace.kineto.envelope import Envelope
 from calib.ingest.trace.measurements import gather_calls, too_fast_for_a_cpu
 from calib.ingest.trace.operators.calls import describe_callees

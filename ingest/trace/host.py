@@ -5,12 +5,10 @@ from collections.abc import Iterator
 import polars as pl
 
 from calib.ingest.trace.kineto.envelope import Envelope
-from calib.ingest.trace.nesting import enclosing, outermost
+from calib.ingest.trace.nesting import enclosing, outermost, pieces
 from calib.ingest.trace.operators.calls import CALLEE, Claim, claim, describe_callees
-from calib.ingest.trace.pieces import pieces
-from calib.ingest.trace.placing import place
 from calib.ingest.trace.timeline import Role, Timeline
-from calib.ingest.trace.work import WORK_COLUMNS, Work
+from calib.ingest.trace.work import WORK_COLUMNS, Work, place
 from calib.warehouse.columns import TEXT
 
 # Views, allocations and wrappers. Any work is done by the operators inside them, which are measured instead.

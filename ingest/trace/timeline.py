@@ -1,23 +1,19 @@
-"""Complete events as integer columns. Names and arguments are stored once each, and referred to by number."""
+"""A trace's events as integer columns: what a profiler's parser produces, and linking and attribution read.
 
-import re
-from collections import defaultdict
+Names and arguments are stored once each, and referred to by number.
+"""
+
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from itertools import count, islice
-from typing import Any
 
 import msgspec
 import polars as pl
 
 from calib.ingest.spool import SpillStore, Spool
-from calib.ingest.trace.kineto.schema import Args, Event
+from calib.ingest.trace.kineto.schema import Args
 
-BATCH_EVENTS = 1 << 16
 NS_PER_US = 1000
-MAX_START_NS = 2**62  # the year 2116; it leaves room to add the base time in 64 bits
-MAX_DURATION_NS = 2**53
 
 DURATION_NS = pl.col("end") - pl.col("start")
 # The first start and the last end of some spans. The profiler writes a time that it lost as 0.
@@ -36,21 +32,8 @@ class Role(IntEnum):
     COPY = 6
 
 
-OLD_CATEGORIES = {"operator": "cpu_op", "runtime": "cuda_runtime", "memcpy": "gpu_memcpy", "memset": "gpu_memset"}
-ROLES = {
-    "cpu_op": Role.OPERATOR,
-    "user_annotation": Role.ANNOTATION,
-    **dict.fromkeys(("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "privateuse1_runtime"), Role.LAUNCH),
-    "kernel": Role.KERNEL,
-    **dict.fromkeys(("gpu_memcpy", "gpu_memset"), Role.COPY),
-}
-STEP_MARKER = re.compile(r"ProfilerStep#([0-9]{1,18})")
-# Older traces file annotations under operators. These are the ones that can be told by their names.
-_ANNOTATION_NAMES = ("ProfilerStep#", "nccl:", "gloo:", "Optimizer.", "enumerate(DataLoader)", "## ")
-
-_encode = msgspec.json.Encoder().encode
 _decode_args = msgspec.json.Decoder(Args).decode
-_LABEL_COLUMNS = {
+LABEL_COLUMNS = {
     "category": pl.String, "name": pl.String, "pid": pl.String, "thread": pl.UInt32, "role": pl.UInt8, "step": pl.Int64,
 }  # fmt: skip
 
@@ -72,7 +55,7 @@ class Timeline:
 
     @property
     def spill(self) -> SpillStore:
-        """Where the events wait, and whatever is made of them can."""
+        """Where the events are kept. Tables derived from them can be kept there too."""
         return self.events.spill
 
     @cached_property
@@ -101,95 +84,3 @@ class Timeline:
     def named(self, pattern: str) -> pl.Expr:
         """Whether a row's name matches a regular expression."""
         return pl.lit(self.labels["name"].str.contains(pattern)).gather(pl.col("label"))
-
-
-def _numbering() -> defaultdict[Any, int]:
-    return defaultdict(count().__next__)
-
-
-class TimelineBuilder:
-    """Collects events on a spill."""
-
-    def __init__(self, spill: SpillStore) -> None:
-        self._label_ids, self._thread_ids, self._signature_ids = _numbering(), _numbering(), _numbering()
-        self._signature_ids[_encode(Args())]  # takes number 0
-        self._labels = pl.DataFrame(schema=_LABEL_COLUMNS)
-        self._pending: defaultdict[str, list[Any]] = defaultdict(list)
-        self._events = Spool(spill)
-        self._spans: dict[Role, Spool] = {role: Spool(spill) for role in Role if role is not Role.OTHER}
-        self._timeless = 0
-
-    def add(self, batch: list[Event]) -> None:
-        """Take a batch's complete events. Every line here runs once per event, so each is a tight loop."""
-        events = [event for event in batch if event.ph == "X"]
-        if not events:
-            return
-        pending, label_ids, signature_ids = self._pending, self._label_ids, self._signature_ids
-        arguments = [event.args for event in events]
-        pending["label"] += [label_ids[event.cat, event.name, event.pid, event.tid] for event in events]
-        pending["ts"].append(b"\0".join([event.ts for event in events]))
-        pending["dur"] += [event.dur for event in events]
-        pending["correlation"] += [args.correlation for args in arguments]
-        pending["signature"] += [
-            signature_ids[_encode(args)] if args.dims or args.collective or args.early_dims else 0 for args in arguments
-        ]
-        if len(pending["label"]) >= BATCH_EVENTS:
-            self._flush()
-
-    def finish(self) -> Timeline:
-        """Everything that was added."""
-        self._flush()
-        return Timeline(self._labels, self._spans, list(self._signature_ids), self._events, self._timeless)
-
-    def _flush(self) -> None:
-        self._describe_new_labels()
-        pending, self._pending = self._pending, defaultdict(list)
-        label = pl.Series("label", pending["label"], pl.UInt32)
-        start = _start_ns(b"\0".join(pending["ts"])).head(len(label))
-        duration = _duration_ns(pl.Series(pending["dur"], dtype=pl.Float64))
-        timeless = start.is_null() | duration.is_null()
-        self._timeless += int(timeless.sum())
-        self._events.append(pl.DataFrame({"label_id": label, "start_ns": start, "duration_ns": duration}))
-        spans = pl.DataFrame(
-            {
-                "label": label,
-                "thread": self._labels["thread"].gather(label),
-                "start": start.set(timeless, 0),
-                "end": (start + duration).fill_null(0),
-                "correlation": pl.Series(pending["correlation"], dtype=pl.Int64, strict=False),
-                "signature": pl.Series(pending["signature"], dtype=pl.UInt32),
-            }
-        )
-        roles = self._labels["role"].gather(label)
-        for role, batches in self._spans.items():
-            columns = spans if role in (Role.LAUNCH, Role.KERNEL) else spans.drop("correlation")
-            batches.append(columns[(roles == role.value).arg_true()])
-
-    def _describe_new_labels(self) -> None:
-        rows = [self._describe(*label) for label in islice(self._label_ids, len(self._labels), None)]
-        self._labels = pl.concat([self._labels, pl.DataFrame(rows, _LABEL_COLUMNS, orient="row")], rechunk=True)
-
-    def _describe(self, spelling: str, name: str, pid: int | str, tid: int | str) -> tuple[Any, ...]:
-        category = OLD_CATEGORIES.get(spelling.lower(), spelling.lower())
-        role = ROLES.get(category, Role.OTHER)
-        if role is Role.OPERATOR and name.startswith(_ANNOTATION_NAMES):
-            role = Role.ANNOTATION
-        marker = STEP_MARKER.fullmatch(name) if role is Role.ANNOTATION else None
-        thread = self._thread_ids[str(pid), str(tid)]
-        return category, name, str(pid), thread, int(Role.STEP if marker else role), int(marker[1]) if marker else None
-
-
-def _start_ns(joined: bytes) -> pl.Series:
-    """Microseconds, as their digits, to exact nanoseconds. Null for what isn't a time."""
-    text = pl.Series([joined.replace(b'"', b"").decode("latin-1")]).str.split("\0").explode(empty_as_null=True)
-    scaled = text.cast(pl.Decimal(38, 3), strict=False).to_physical()
-    return _within(scaled.cast(pl.Int64, strict=False), -MAX_START_NS, MAX_START_NS)
-
-
-def _duration_ns(microseconds: pl.Series) -> pl.Series:
-    return _within((microseconds * NS_PER_US).round().cast(pl.Int64, strict=False), 0, MAX_DURATION_NS)
-
-
-def _within(values: pl.Series, low: int, high: int) -> pl.Series:
-    outside = (values < low) | (values > high)
-    return values.set(outside.fill_null(True), None) if outside.any() else values

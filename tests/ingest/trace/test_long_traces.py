@@ -12,8 +12,8 @@ from polars.testing import assert_frame_equal
 import calib
 from calib.ingest import spool
 from calib.ingest.spool import SpillStore, Spool, batches_of, slices
-from calib.ingest.trace import timeline
-from calib.ingest.trace.pieces import pieces
+from calib.ingest.trace.kineto import columns
+from calib.ingest.trace.nesting import pieces
 from tests.ingest.trace.building import Trace, calls, comms, one_gemm, rank_trace, shapes, time_by_reason
 
 GEMM = shapes([8, 16], [16, 32])
@@ -23,7 +23,7 @@ ATTENTION = shapes([1, 4, 64, 32], [1, 4, 64, 32], [1, 4, 64, 32])
 @contextmanager
 def little_memory(slice_rows=24):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timeline, "BATCH_EVENTS", 30)
+        patch.setattr(columns, "BATCH_EVENTS", 30)
         patch.setattr("calib.ingest.trace.kineto.recognition.CHUNK_BYTES", 4096)
         patch.setattr(spool, "SLICE_ROWS", slice_rows)
         patch.setattr(spool, "MEMORY_BYTES", 500)

@@ -1,12 +1,12 @@
-"""From each kernel to its launch, and from the launch to the operator that owns it."""
+"""Attributes each kernel to the operator in which it was launched."""
 
 from collections.abc import Iterator
 
 import polars as pl
 
-from calib.ingest.spool import Spool, slices
 from calib.ingest.trace.kineto.envelope import Envelope
-from calib.ingest.trace.nesting import best_per_point, enclosing, spread
+from calib.ingest.trace.linking import link_launches
+from calib.ingest.trace.nesting import best_per_point, enclosing, pieces, spread
 from calib.ingest.trace.operators.calls import Claim, claim
 from calib.ingest.trace.operators.collectives import (
     COLLECTIVE_KERNEL,
@@ -17,22 +17,14 @@ from calib.ingest.trace.operators.collectives import (
     detail,
 )
 from calib.ingest.trace.operators.precision import TF32_KERNEL
-from calib.ingest.trace.pieces import pieces
-from calib.ingest.trace.placing import place
 from calib.ingest.trace.timeline import DURATION_NS, Role, Timeline
-from calib.ingest.trace.work import WORK_COLUMNS, Work
-
-_GRAPH_LAUNCH = "GraphLaunch"
+from calib.ingest.trace.work import WORK_COLUMNS, Work, place
 
 
 def kernel_work(timeline: Timeline, envelope: Envelope) -> Iterator[Work]:
     """Every kernel, with its step and its owner."""
-    by_correlation = slices("correlation", timeline.spans[Role.KERNEL], timeline.spans[Role.LAUNCH])
-    launched = Spool(
-        timeline.spill, (_launched(kernels, launches, timeline) for _, (kernels, launches) in by_correlation)
-    )
     collectives = timeline.annotations.filter(timeline.named(COLLECTIVE_RANGE))
-    for ranges, kernels in pieces(timeline.spans[Role.OPERATOR].followed_by([collectives]), launched):
+    for ranges, kernels in pieces(timeline.spans[Role.OPERATOR].followed_by([collectives]), link_launches(timeline)):
         yield _owned(kernels, ranges, timeline, envelope)
 
 
@@ -73,36 +65,6 @@ def _owned(kernels: pl.DataFrame, ranges: pl.DataFrame, timeline: Timeline, enve
         kernel_label="label",
     )
     return Work(rows=rows.select(WORK_COLUMNS))
-
-
-def _launched(kernels: pl.DataFrame, launches: pl.DataFrame, timeline: Timeline) -> pl.DataFrame:
-    """Kernels with their launch's `thread`, `start`, `end` and `graph`. One with no launch has only its own start."""
-    kernels = kernels.rename({"thread": "stream", "start": "ran_at", "end": "ran_until"}).with_row_index("kernel")
-    found = _launches(kernels, launches, timeline).select("kernel", "thread", "start", "end", "graph")
-    linked = kernels.join(found, on="kernel", how="left", maintain_order="left").drop("kernel", "correlation")
-    return linked.with_columns(start=pl.coalesce("start", "ran_at"))
-
-
-def _launches(kernels: pl.DataFrame, launches: pl.DataFrame, timeline: Timeline) -> pl.DataFrame:
-    """The launch of each kernel that has one.
-
-    `External id` collides with unrelated operators in traces from 2022 to 2024, so link by correlation.
-    """
-    wanted = kernels.filter(pl.col("correlation") != 0).select("kernel", "correlation", "ran_at")
-    launches = launches.filter(pl.col("correlation").is_in(wanted["correlation"].implode()))
-    launches = launches.select(
-        "correlation", "thread", "start", "end", graph=timeline.named(_GRAPH_LAUNCH), launch=timeline.named("Launch")
-    )
-    if launches["correlation"].n_unique() == len(launches):
-        return wanted.join(launches, on="correlation")
-    # ROCm has repeated correlations. Prefer a true launch, and of those the last before the kernel.
-    launches = launches.filter(pl.col("launch") == pl.col("launch").max().over("correlation")).sort("start")
-    first = pl.col("correlation").is_first_distinct()  # it also takes a kernel that clock skew stamped before it
-    launches = launches.with_columns(since=pl.when(first).then(-(2**63)).otherwise("start")).sort("since")
-    linked = wanted.sort("ran_at").join_asof(
-        launches, left_on="ran_at", right_on="since", by="correlation", check_sortedness=False
-    )
-    return linked.filter(pl.col("start").is_not_null())
 
 
 def _owners(launches: pl.DataFrame, ranges: pl.DataFrame, timeline: Timeline, envelope: Envelope) -> pl.DataFrame:
