@@ -6,12 +6,13 @@ import polars as pl
 
 from calib.ingest.content import Content
 from calib.ingest.reading import Reading, ReadOptions
-from calib.ingest.spool import SpillStore, table_of
+from calib.ingest.spool import SpillStore, Spool, Table, table_of
 from calib.ingest.trace import origin
 from calib.ingest.trace.analysis import Analysis, analyse
+from calib.ingest.trace.kernels import kernel_names, kernel_totals
 from calib.ingest.trace.kineto.parser import parse
 from calib.ingest.trace.kineto.recognition import lookalike, starts_like_a_trace
-from calib.ingest.trace.timeline import Timeline
+from calib.ingest.trace.timeline import Role, Timeline
 
 
 def recognises(content: Content) -> bool:
@@ -42,16 +43,14 @@ def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
         "traits": traits,
         "began_ns": envelope.base_ns + first_ns,
         "ended_ns": envelope.base_ns + last_ns,
+        "has_kernels": True,
     }
     return Reading(
         kind="pytorch_trace",
         tables=analysis.tables
         | {
             "measurements": table_of(analysis.measurements(device), spill.scratch),
-            "events": table_of(timeline.events, spill.scratch),
-            "event_labels": timeline.labels.select("category", "name", base_ns=envelope.base_ns).with_row_index(
-                "label_id"
-            ),
+            **_timeline_tables(timeline, analysis.kernels, envelope.base_ns),
             "traces": pl.DataFrame([summary], schema_overrides={"traits": pl.String}),
         },
         device_name=name,
@@ -64,6 +63,24 @@ def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
         measured_at=envelope.moment(first_ns),
         warnings=(*repairs, *_warnings(timeline, analysis), *envelope.warnings),
     )
+
+
+def _timeline_tables(timeline: Timeline, kernels: Spool, base_ns: int) -> dict[str, Table]:
+    scratch = timeline.spill.scratch
+    roles = pl.col("role").replace_strict({role.value: role.name.lower() for role in Role}, return_dtype=pl.String)
+    labels = timeline.labels.select("category", "name", "pid", "tid", "step", roles, base_ns=base_ns)
+    tables = {
+        "events": table_of(timeline.events, scratch),
+        "event_labels": labels.with_row_index("label_id"),
+    }
+    if not kernels.rows:
+        return tables
+    return tables | {
+        "kernels": table_of(kernels, scratch),
+        "kernel_totals": table_of(kernel_totals(kernels), scratch),
+        "kernel_names": kernel_names(timeline, base_ns),
+        "stream_waits": table_of(timeline.stream_waits, scratch),
+    }
 
 
 def _warnings(timeline: Timeline, analysis: Analysis) -> list[str]:

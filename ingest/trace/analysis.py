@@ -10,6 +10,7 @@ from calib.ingest.spool import Spool
 from calib.ingest.trace.attribution import kernel_work
 from calib.ingest.trace.coverage import coverage, time_by_reason
 from calib.ingest.trace.host import drives_a_device, host_work
+from calib.ingest.trace.kernels import kernel_rows, with_call_ids
 from calib.ingest.trace.kineto.envelope import Envelope
 from calib.ingest.trace.measurements import gather_calls, too_fast_for_a_cpu
 from calib.ingest.trace.operators.calls import describe_callees
@@ -28,6 +29,7 @@ class Analysis:
 
     timing: Literal["kernel", "host"]
     calls: Spool
+    kernels: Spool  # with no batch, if the trace has neither kernels nor copies
     tables: dict[str, pl.DataFrame]  # the short ones
     launch_times: bool  # a GPU job recorded without its kernels
     untimed_kernels: int
@@ -42,11 +44,14 @@ def analyse(timeline: Timeline, envelope: Envelope) -> Analysis:
     """Measure a trace's kernels, or if it has none, its operators."""
     timing: Literal["kernel", "host"] = "kernel" if timeline.spans[Role.KERNEL].rows else "host"
     measured, busy, collectives, times = Spool(timeline.spill), Spool(timeline.spill), [], []
+    kernels = Spool(timeline.spill)
     overhead_ns = untimed = 0
     launch_times = timing == "host" and drives_a_device(timeline)
     for work in (kernel_work if timing == "kernel" else host_work)(timeline, envelope):
         callees = describe_callees(work.rows.filter(pl.col("call").is_not_null()), timeline, envelope)
-        calls = gather_calls(work, callees, timeline).with_columns(timing=pl.lit(timing))
+        calls = with_call_ids(gather_calls(work, callees, timeline), work).with_columns(timing=pl.lit(timing))
+        if work.launched is not None:
+            kernels.append(kernel_rows(work.launched, calls, timeline))
         # Collectives are numbered across the whole trace, so they wait for its end.
         collectives.append(calls.filter(operations.in_family("collective")))
         measured.append(_stored(calls.filter(~operations.in_family("collective"))))
@@ -55,14 +60,24 @@ def analyse(timeline: Timeline, envelope: Envelope) -> Analysis:
         overhead_ns += work.overhead_ns
         untimed += int((work.rows["reason"] == "no_time").sum())
         launch_times = launch_times or (timing == "host" and too_fast_for_a_cpu(calls))
+    if timing == "host" and timeline.spans[Role.COPY].rows:  # copies without kernels, which belong to no call
+        copies = (work.launched for work in kernel_work(timeline, envelope) if work.launched is not None)
+        kernels = Spool(timeline.spill, (kernel_rows(rows, calls, timeline) for rows in copies))
     if len(waiting := pl.concat(collectives)):
         measured.append(_stored(settle_collectives(waiting, envelope)))
 
     tables = {"coverage": coverage(pl.concat(times), timeline, overhead_ns=overhead_ns, launch_times=launch_times)}
     if not launch_times:
         tables["steps"] = step_figures(busy, timeline)
-    return Analysis(timing=timing, calls=measured, tables=tables, launch_times=launch_times, untimed_kernels=untimed)
+    return Analysis(
+        timing=timing,
+        calls=measured,
+        kernels=kernels,
+        tables=tables,
+        launch_times=launch_times,
+        untimed_kernels=untimed,
+    )
 
 
 def _stored(calls: pl.DataFrame) -> pl.DataFrame:
-    return calls.select(column for column in calls.columns if column in MEASUREMENT_COLUMNS)
+    return calls.select(column for column in calls.columns if column in MEASUREMENT_COLUMNS or column == "call_id")

@@ -22,7 +22,7 @@ from calib.ingest.trace.work import WORK_COLUMNS, Work, place
 
 
 def kernel_work(timeline: Timeline, envelope: Envelope) -> Iterator[Work]:
-    """Every kernel, with its step and its owner."""
+    """Every kernel, copy and memset, with its step and its owner."""
     collectives = timeline.annotations.filter(timeline.named(COLLECTIVE_RANGE))
     for ranges, kernels in pieces(timeline.spans[Role.OPERATOR].followed_by([collectives]), link_launches(timeline)):
         yield _owned(kernels, ranges, timeline, envelope)
@@ -38,7 +38,7 @@ def _owned(kernels: pl.DataFrame, ranges: pl.DataFrame, timeline: Timeline, enve
     owners = _owners(launches.filter(~pl.col("graph")), ranges, timeline, envelope)
     placed = launches.select("kernel").hstack(place(launches, timeline))
     rows = kernels.join(placed, on="kernel", how="left").join(owners, on="kernel", how="left", suffix="_owner")
-    rows = rows.with_columns(asked_at="start", start="ran_at", end="ran_until")
+    rows = rows.with_columns(asked_at="start", launch_end="end", start="ran_at", end="ran_until")
 
     # A collective's kernel may carry its own description, which holds in a graph too.
     stands_alone = pl.col("collective") & (pl.col("signature") > 0)
@@ -63,8 +63,12 @@ def _owned(kernels: pl.DataFrame, ranges: pl.DataFrame, timeline: Timeline, enve
         signature=pl.when(owned).then("signature_owner").otherwise("signature"),
         reason=reason,
         kernel_label="label",
+        owned=owned,
+        copy=timeline.label("role") == Role.COPY.value,
     )
-    return Work(rows=rows.select(WORK_COLUMNS))
+    # A copy or memset is no part of its operator's measured time.
+    rows = rows.with_columns(call=pl.when(~pl.col("copy")).then("call"))
+    return Work(rows=rows.filter(~pl.col("copy")).select(WORK_COLUMNS), launched=rows)
 
 
 def _owners(launches: pl.DataFrame, ranges: pl.DataFrame, timeline: Timeline, envelope: Envelope) -> pl.DataFrame:

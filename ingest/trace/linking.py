@@ -1,4 +1,4 @@
-"""Links each kernel to the host call that launched it."""
+"""Links each kernel, copy and memset to the host call that launched it."""
 
 import polars as pl
 
@@ -9,14 +9,20 @@ _GRAPH_LAUNCH = "GraphLaunch"
 
 
 def link_launches(timeline: Timeline) -> Spool:
-    """Kernels with their launch's `thread`, `start`, `end` and `graph`. One with no launch has only its own start."""
-    by_correlation = slices("correlation", timeline.spans[Role.KERNEL], timeline.spans[Role.LAUNCH])
-    return Spool(timeline.spill, (_linked(kernels, launches, timeline) for _, (kernels, launches) in by_correlation))
+    """Device work with its launch's `launch_label`, `thread`, `start`, `end` and `graph`.
+
+    Work with no launch has only its own start.
+    """
+    parts = slices("correlation", *(timeline.spans[role] for role in (Role.KERNEL, Role.COPY, Role.LAUNCH)))
+    return Spool(
+        timeline.spill,
+        (_linked(pl.concat([kernels, copies]), launches, timeline) for _, (kernels, copies, launches) in parts),
+    )
 
 
 def _linked(kernels: pl.DataFrame, launches: pl.DataFrame, timeline: Timeline) -> pl.DataFrame:
     kernels = kernels.rename({"thread": "stream", "start": "ran_at", "end": "ran_until"}).with_row_index("kernel")
-    found = _launches(kernels, launches, timeline).select("kernel", "thread", "start", "end", "graph")
+    found = _launches(kernels, launches, timeline).select("kernel", "launch_label", "thread", "start", "end", "graph")
     linked = kernels.join(found, on="kernel", how="left", maintain_order="left").drop("kernel", "correlation")
     return linked.with_columns(start=pl.coalesce("start", "ran_at"))
 
@@ -29,7 +35,13 @@ def _launches(kernels: pl.DataFrame, launches: pl.DataFrame, timeline: Timeline)
     wanted = kernels.filter(pl.col("correlation") != 0).select("kernel", "correlation", "ran_at")
     launches = launches.filter(pl.col("correlation").is_in(wanted["correlation"].implode()))
     launches = launches.select(
-        "correlation", "thread", "start", "end", graph=timeline.named(_GRAPH_LAUNCH), launch=timeline.named("Launch")
+        "correlation",
+        "thread",
+        "start",
+        "end",
+        launch_label="label",
+        graph=timeline.named(_GRAPH_LAUNCH),
+        launch=timeline.named("Launch"),
     )
     if launches["correlation"].n_unique() == len(launches):
         return wanted.join(launches, on="correlation")

@@ -26,7 +26,7 @@ def busy_intervals(work: Work) -> pl.DataFrame:
 
 
 def step_figures(intervals: Spool, timeline: Timeline) -> pl.DataFrame:
-    """Per step: the time covered by its compute and its collectives, and the time that the device stood idle."""
+    """Per step: the time covered by compute and by collectives, the device's idle time, and its marker's length."""
     spans = _spans(intervals)
     # A copy keeps the device busy, but is neither compute nor a collective.
     as_interval = (pl.lit(None, pl.Int64).alias("step"), _start, _end, pl.lit(None, pl.Boolean).alias("collective"))
@@ -48,7 +48,8 @@ def step_figures(intervals: Spool, timeline: Timeline) -> pl.DataFrame:
 
     totals = pl.concat(covered).group_by("step").sum()
     steps = spans.with_columns(idle=idle).join(totals, on="step", nulls_equal=True)
-    marked = timeline.markers.select(timeline.label("step")).unique()
+    markers = timeline.markers.with_columns(timeline.label("step")).sort("start")
+    marked = markers.group_by("step").agg(marker=pl.when(_end.max() != 0).then(_union_ns(_end != 0)))
     steps = steps.join(marked, on="step", how="full", coalesce=True).sort("step")
     return steps.select(
         "step",
@@ -56,6 +57,7 @@ def step_figures(intervals: Spool, timeline: Timeline) -> pl.DataFrame:
         communication_us=pl.col("communication").fill_null(0) / NS_PER_US,
         exposed_communication_us=(pl.col("either") - pl.col("compute")).fill_null(0) / NS_PER_US,
         idle_us=pl.col("idle") / NS_PER_US,
+        step_time_us=pl.col("marker") / NS_PER_US,
     )
 
 

@@ -34,7 +34,8 @@ class Role(IntEnum):
 
 _decode_args = msgspec.json.Decoder(Args).decode
 LABEL_COLUMNS = {
-    "category": pl.String, "name": pl.String, "pid": pl.String, "thread": pl.UInt32, "role": pl.UInt8, "step": pl.Int64,
+    "category": pl.String, "name": pl.String, "pid": pl.String, "tid": pl.String, "thread": pl.UInt32,
+    "role": pl.UInt8, "step": pl.Int64,
 }  # fmt: skip
 
 
@@ -43,14 +44,16 @@ class Timeline:
     """A trace's complete events.
 
     `labels` has a row for each distinct category, name and thread. `spans` has, for each role, the `label`, `thread`,
-    `start`, `end` and `signature` of its events, and the `correlation` of launches and kernels. Times are in ns,
-    without the base time.
+    `start`, `end`, `signature` and `event` (its place in the file) of its events, and the `correlation` of launches,
+    kernels and copies. `stream_waits` has what the host's calls waited for, if the profiler recorded that. Times are
+    in ns, without the base time.
     """
 
     labels: pl.DataFrame
     spans: dict[Role, Spool]
     signatures: list[bytes]
     events: Spool
+    stream_waits: Spool
     timeless_events: int
 
     @property

@@ -12,7 +12,7 @@ from calib.ingest.trace.timeline import Timeline
 # work, or the kernel's own if none does. Rows with the same `call` make one measurement.
 WORK_COLUMNS = (
     "start", "end", "asked_at", "step", "annotation", "call", "label", "signature",
-    "collective", "library", "stream", "kernel_label", "tf32", "reason",
+    "collective", "library", "stream", "kernel_label", "tf32", "reason", "event",
 )  # fmt: skip
 _AUTOGRAD = r"^(?:autograd::engine|torch::autograd::AccumulateGrad)"
 
@@ -22,6 +22,8 @@ class Work:
     """What a trace's device did in one piece of the trace. No call has rows in two pieces."""
 
     rows: pl.DataFrame
+    # Kernels, copies and memsets: those columns, and `owned`, `launch_label` and `launch_end`. None for a CPU's work.
+    launched: pl.DataFrame | None = None
     overhead_ns: int = 0  # host time in operators that only keep books
 
 

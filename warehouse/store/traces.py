@@ -7,8 +7,9 @@ from typing import Literal
 import polars as pl
 
 from calib.warehouse.columns import SHAPE_KEY
+from calib.warehouse.errors import CalibError
 from calib.warehouse.store.database import Connection, query
-from calib.warehouse.store.sources import LAST_SOURCE_ID
+from calib.warehouse.store.sources import LAST_SOURCE_ID, by_id
 
 Grouping = Literal["operator", "annotation"]
 
@@ -49,6 +50,41 @@ def steps(connection: Connection) -> pl.DataFrame:
         order by coalesce(j.job, source_id), step nulls last, s.rank, source_id
         """,
     )
+
+
+def step_rows(connection: Connection, selection: Selection) -> pl.DataFrame:
+    """Rows of the `steps` view, with the ranks of a job together."""
+    return query(
+        connection,
+        f"""
+        select s.* from _store.steps_of({_LOWEST}, {_HIGHEST}) s left join _store.jobs j using (source_id)
+        where {_CHOSEN} order by coalesce(j.job, source_id), step nulls last, s.rank, source_id
+        """,
+        asdict(selection),
+    )
+
+
+def without_kernels(connection: Connection, sources: Sequence[int] | None = None, *, totals: bool = False) -> list[int]:
+    """The traces that lack their kernels, or with `totals`, that lack even their kernels' totals."""
+    lacking = query(
+        connection,
+        """
+        select source_id from _store.traces join _store.sources using (source_id)
+        where (not has_kernels or (events_pruned and not $totals))
+          and ($sources::integer[] is null or source_id in (select unnest($sources::integer[]))) order by source_id
+        """,
+        {"sources": sources, "totals": totals},
+    )
+    return lacking["source_id"].to_list()
+
+
+def require_kernels(connection: Connection, sources: Sequence[int] | None, *, totals: bool = False) -> None:
+    """Stop a command that needs these traces' kernels, or only their `totals`, if one lacks them."""
+    if lacking := without_kernels(connection, sources, totals=totals):
+        first = by_id(connection, lacking[:1]).row(0, named=True)
+        cause = "were pruned" if first["events_pruned"] else "weren't stored by the earlier calib that read it"
+        others = f", and {len(lacking) - 1:,} more of the traces lack theirs" if len(lacking) > 1 else ""
+        raise CalibError(f"{first['path']}: its kernels {cause}{others}. Run `calib ingest --reread` to read them.")
 
 
 def waits(connection: Connection, sources: Sequence[int] | None) -> pl.DataFrame:

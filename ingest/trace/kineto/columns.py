@@ -28,6 +28,7 @@ STEP_MARKER = re.compile(r"ProfilerStep#([0-9]{1,18})")
 # Older traces file annotations under operators. These are the ones that can be told by their names.
 _ANNOTATION_NAMES = ("ProfilerStep#", "nccl:", "gloo:", "Optimizer.", "enumerate(DataLoader)", "## ")
 
+_WAIT_COLUMNS = dict.fromkeys(("correlation", "waited_stream", "record_correlation"), pl.Int64)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -43,7 +44,7 @@ class TimelineBuilder:
         self._signature_ids[_encode(Args())]  # takes number 0
         self._labels = pl.DataFrame(schema=LABEL_COLUMNS)
         self._pending: defaultdict[str, list[Any]] = defaultdict(list)
-        self._events = Spool(spill)
+        self._events, self._waits = Spool(spill), Spool(spill)
         self._spans: dict[Role, Spool] = {role: Spool(spill) for role in Role if role is not Role.OTHER}
         self._timeless = 0
 
@@ -61,13 +62,14 @@ class TimelineBuilder:
         pending["signature"] += [
             signature_ids[_encode(args)] if args.dims or args.collective or args.early_dims else 0 for args in arguments
         ]
+        pending["waits"] += [args for args in arguments if args.waited_record > 0]
         if len(pending["label"]) >= BATCH_EVENTS:
             self._flush()
 
     def finish(self) -> Timeline:
         """Everything that was added."""
         self._flush()
-        return Timeline(self._labels, self._spans, list(self._signature_ids), self._events, self._timeless)
+        return Timeline(self._labels, self._spans, list(self._signature_ids), self._events, self._waits, self._timeless)
 
     def _flush(self) -> None:
         self._describe_new_labels()
@@ -77,20 +79,25 @@ class TimelineBuilder:
         duration = _duration_ns(pl.Series(pending["dur"], dtype=pl.Float64))
         timeless = start.is_null() | duration.is_null()
         self._timeless += int(timeless.sum())
-        self._events.append(pl.DataFrame({"label_id": label, "start_ns": start, "duration_ns": duration}))
+        correlation = pl.Series("correlation", pending["correlation"], pl.Int64, strict=False)
         spans = pl.DataFrame(
             {
                 "label": label,
                 "thread": self._labels["thread"].gather(label),
                 "start": start.set(timeless, 0),
                 "end": (start + duration).fill_null(0),
-                "correlation": pl.Series(pending["correlation"], dtype=pl.Int64, strict=False),
+                "correlation": correlation,
                 "signature": pl.Series(pending["signature"], dtype=pl.UInt32),
             }
+        ).with_row_index("event", self._events.rows)
+        self._events.append(
+            pl.DataFrame({"label_id": label, "start_ns": start, "duration_ns": duration, "correlation": correlation})
         )
+        waits = [(args.correlation, args.waited_stream, args.waited_record) for args in pending["waits"]]
+        self._waits.append(pl.DataFrame(waits, _WAIT_COLUMNS, orient="row", strict=False))
         roles = self._labels["role"].gather(label)
         for role, batches in self._spans.items():
-            columns = spans if role in (Role.LAUNCH, Role.KERNEL) else spans.drop("correlation")
+            columns = spans if role in (Role.LAUNCH, Role.KERNEL, Role.COPY) else spans.drop("correlation")
             batches.append(columns[(roles == role.value).arg_true()])
 
     def _describe_new_labels(self) -> None:
@@ -104,7 +111,8 @@ class TimelineBuilder:
             role = Role.ANNOTATION
         marker = STEP_MARKER.fullmatch(name) if role is Role.ANNOTATION else None
         thread = self._thread_ids[str(pid), str(tid)]
-        return category, name, str(pid), thread, int(Role.STEP if marker else role), int(marker[1]) if marker else None
+        step = int(marker[1]) if marker else None
+        return category, name, str(pid), str(tid), thread, int(Role.STEP if marker else role), step
 
 
 def _start_ns(joined: bytes) -> pl.Series:

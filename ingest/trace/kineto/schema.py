@@ -30,6 +30,8 @@ class Args(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     group_name: Raw = field(default=ABSENT, name="Process Group Name")
     group_ranks: Raw = field(default=ABSENT, name="Process Group Ranks")
     sequence: Raw = field(default=ABSENT, name="Seq")
+    waited_stream: int = field(default=-1, name="wait_on_stream")
+    waited_record: int = field(default=-1, name="wait_on_cuda_event_record_corr_id")
 
 
 class Event(msgspec.Struct, gc=False):

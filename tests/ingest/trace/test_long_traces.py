@@ -2,6 +2,7 @@
 
 import random
 from contextlib import contextmanager
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -63,9 +64,9 @@ def test_the_size_of_the_pieces_never_changes_the_tables(tmp_path_factory, seed,
     with little_memory(slice_rows):
         in_pieces = trace.read(folder).tables
     assert set(in_pieces) == set(at_once)
-    assert {path.name for path in folder.iterdir()} == {
-        "trace.json", in_pieces["events"].name, in_pieces["measurements"].name,
-    }  # fmt: skip
+    spilled = {name: table for name, table in in_pieces.items() if isinstance(table, Path)}
+    assert {"events", "measurements", *(["kernels"] if kernels else [])} <= set(spilled)
+    assert set(folder.iterdir()) == {folder / "trace.json", *spilled.values()}
     for name, table in in_pieces.items():
         assert_frame_equal(pl.concat(batches_of(table)), at_once[name], check_row_order=False, check_exact=True)
 
@@ -91,6 +92,8 @@ def test_a_long_trace_is_stored_and_labelled_like_a_short_one(tmp_path):
     for query in (
         "from measurements",
         "from events",
+        "from kernels",
+        "from kernel_totals",
         "select * exclude (ingested_at) from sources",
         "select position from _store.measurements",
     ):

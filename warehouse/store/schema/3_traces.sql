@@ -2,6 +2,7 @@
 create table if not exists _store.events (
     source_id integer not null, label_id uinteger not null, start_ns bigint, duration_ns bigint
 );
+alter table _store.events add column if not exists correlation bigint;  -- equal for a host call and what it caused
 
 create table if not exists _store.event_labels (
     source_id integer not null,
@@ -10,10 +11,36 @@ create table if not exists _store.event_labels (
     name varchar not null,
     base_ns bigint not null  -- a trace may give its base time only after its events
 );
+alter table _store.event_labels add column if not exists pid varchar;
+alter table _store.event_labels add column if not exists tid varchar;
+-- operator, annotation, step, launch (any call of the runtime or driver), kernel, copy or other
+alter table _store.event_labels add column if not exists role varchar;
+alter table _store.event_labels add column if not exists step bigint;  -- of a step's marker
 
 create or replace view events as
 select source_id, category, name, base_ns + start_ns as start_ns, duration_ns
 from _store.events join _store.event_labels using (source_id, label_id);
+
+-- Each kernel, copy and memset. Its launch is the event with that label and start.
+create table if not exists _store.kernels (
+    source_id integer not null,
+    label_id uinteger not null,
+    operator varchar,
+    op varchar,
+    call_id bigint,
+    step bigint,
+    communication boolean not null,
+    start_ns bigint,
+    duration_ns bigint,
+    launch_label_id uinteger,
+    launch_ns bigint
+);
+
+-- The host call `correlation` waited for the work that `waited_stream` had been given by the call `record_correlation`.
+-- Most traces don't record this.
+create table if not exists _store.stream_waits (
+    source_id integer not null, correlation bigint, waited_stream bigint, record_correlation bigint
+);
 
 -- The tables from here on are filled when a trace is read, and so outlast the pruning of its events.
 create table if not exists _store.traces (
@@ -23,6 +50,40 @@ create table if not exists _store.traces (
     began_ns bigint not null,
     ended_ns bigint not null
 );
+-- False for a trace that was read before kernels were stored.
+alter table _store.traces add column if not exists has_kernels boolean default false;
+
+alter table _store.measurements add column if not exists call_id bigint;  -- within a trace; its kernels have it too
+
+create table if not exists _store.kernel_names (
+    source_id integer not null,
+    label_id uinteger not null,
+    name varchar not null,
+    kind varchar not null,  -- kernel, memcpy or memset
+    device_index bigint,
+    stream bigint,
+    base_ns bigint not null
+);
+
+create table if not exists _store.kernel_totals (
+    source_id integer not null,
+    step bigint,
+    label_id uinteger not null,
+    operator varchar,
+    op varchar,
+    communication boolean not null,
+    calls bigint not null,
+    time_ns bigint not null
+);
+
+create or replace view kernels as
+select source_id, name, operator, op, step, stream, base_ns + launch_ns as launch_ns, base_ns + start_ns as start_ns,
+       duration_ns, call_id, kind, communication, device_index
+from _store.kernels join _store.kernel_names using (source_id, label_id);
+
+create or replace view kernel_totals as
+select source_id, step, name, kind, operator, op, communication, sum(calls)::bigint as calls, sum(time_ns) / 1000 as time_us
+from _store.kernel_totals join _store.kernel_names using (source_id, label_id) group by all;
 
 create table if not exists _store.steps (
     source_id integer not null,
@@ -32,6 +93,7 @@ create table if not exists _store.steps (
     exposed_communication_us double not null,
     idle_us double
 );
+alter table _store.steps add column if not exists step_time_us double;  -- the length of its marker
 
 -- All kernel time. Time that was not measured keeps its operator (or its kernel's name), annotation and step.
 create table if not exists _store.coverage (
@@ -113,3 +175,38 @@ join _store.meetings(lowest, highest) g on g.job = j.job and g.collective_id = m
 where ranks_seen <= ranks;
 
 create or replace view collectives as from _store.collectives_of(0, 2147483647);
+
+-- Some rank is always last. It is a step's straggler only if waiting for it takes 5% of the ranks' time.
+-- The bottleneck is the largest of the three parts that make up a step.
+create or replace macro _store.steps_of(lowest, highest) as table
+with waits as materialized (
+    select source_id, job, step, waited_for, min(ranks_seen) as ranks_seen,
+           sum(transfer_us) as transfer_us, sum(waiting_us) as waiting_us
+    from _store.collectives_of(lowest, highest) where waiting_us is not null group by all
+), own_waits as (
+    select source_id, step, sum(transfer_us) as transfer_us, sum(waiting_us) as waiting_us, min(ranks_seen) as ranks_seen,
+           arg_min(waited_for, (-waiting_us, waited_for)) filter (waiting_us > 0) as waited_for
+    from waits group by source_id, step
+), ranks as (
+    select *, sum(compute_us + exposed_communication_us + coalesce(idle_us, 0)) over (partition by job, step) as all_ranks_us
+    from _store.steps left join (select source_id, 'job-' || job as job from _store.jobs) using (source_id)
+), causes as (
+    select job, step, waited_for as cause, sum(waiting_us) as caused_us from waits where waiting_us > 0
+    group by job, step, cause
+    qualify row_number() over (partition by job, step order by caused_us desc, cause) = 1
+)
+select r.source_id, path, device, r.job, rank, r.step, timing,
+       compute_us, communication_us, exposed_communication_us, idle_us, transfer_us, waiting_us, ranks_seen, waited_for,
+       case when caused_us >= 0.05 * all_ranks_us then cause end as straggler,
+       case when greatest(compute_us, exposed_communication_us, idle_us) <= 0 then null
+            when compute_us >= greatest(exposed_communication_us, idle_us) then 'compute'
+            when exposed_communication_us < idle_us then 'idle'
+            when waiting_us > communication_us / 2 then 'waiting'
+            else 'communication' end as bottleneck,
+       step_time_us
+from ranks r join _store.sources using (source_id) join _store.traces using (source_id)
+left join own_waits w on w.source_id = r.source_id and w.step is not distinct from r.step
+left join causes c on c.job = r.job and c.step is not distinct from r.step
+where r.source_id between lowest and highest;
+
+create or replace view steps as from _store.steps_of(0, 2147483647);
