@@ -54,7 +54,7 @@ def test_a_calls_kernels_add_up_to_its_measurement(warehouse):
 
 
 def test_totals_and_step_times_outlast_pruning(warehouse):
-    warehouse.prune(before="2100-01-01")
+    warehouse.prune(older_than_days=0)
     totals = warehouse.sql("select step, operator, calls, time_us from kernel_totals where name = 'relu'")
     assert totals.rows() == [(3, "aten::relu", 2, 10)]
     assert warehouse.sql("select step, step_time_us from steps order by step").rows() == [(3, 400), (None, None)]

@@ -141,7 +141,8 @@ def calls(connection: Connection, by: Grouping, selection: Selection, *, shapes:
             union all by name
             select source_id, {by} as name, sum(calls)::bigint as calls, sum(time_us) as time_us
             from _store.coverage
-            where reason not in ('measured', 'no_sizes', 'launch_times', 'overhead') and {_CHOSEN} group by all
+            where reason not in ('measured', 'no_sizes', 'unknown_operator', 'unknown_work', 'launch_times', 'overhead')
+              and {_CHOSEN} group by all
         )
         select path, rank, device, cluster, framework, work.* from work join _store.sources using (source_id)
         """,

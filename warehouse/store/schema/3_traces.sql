@@ -152,7 +152,8 @@ where collective_id is null and source_id between lowest and highest
 union all
 select m.* exclude (position, collective_id) replace (
     case when complete then t.timing else m.timing end as timing,
-    coalesce(case when complete then hosts_seen end, m.nodes) as nodes,
+    -- Containers on several hosts may all print one name. No machine has more than 72 GPUs.
+    greatest(case when complete and (hosts_seen > 1 or m.ranks <= 72) then hosts_seen end, m.nodes) as nodes,
     coalesce(m.excluded, case when complete and j.rank <> last_rank then 'waiting for rank ' || last_rank end) as excluded
 )
 from _store.measurements m
