@@ -1,6 +1,6 @@
 """All the models of one calibration, and the predictions that they give together."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,13 +84,22 @@ class ModelSet:
 
     def predict(self, table: pl.DataFrame) -> pl.DataFrame:
         """The table with `predicted_us`, its 90% interval, `extrapolated` and `basis`, which explains any null."""
+        return self._tabulate(table, self._answer)
+
+    def predict_from_benchmarks(self, table: pl.DataFrame) -> pl.DataFrame:
+        """As `predict`, but only from each device's own benchmarks of the operation: never from traces or borrowed."""
+        return self._tabulate(table, self._answer_from_benchmarks)
+
+    def _tabulate(
+        self, table: pl.DataFrame, answers_to: Callable[[SeriesQuery, pl.DataFrame], Iterator[_Answer]]
+    ) -> pl.DataFrame:
         log_us, log_reach, outside = np.full((3, len(table)), np.nan)
         basis = np.empty(len(table), dtype=object)
         for asked in read_requests(table, self.catalogue):
             if isinstance(asked, Faulty):
                 basis[asked.rows] = asked.problem
                 continue
-            for answer in self._answer(asked.request, asked.shapes):
+            for answer in answers_to(asked.request, asked.shapes):
                 rows = asked.rows[answer.rows]
                 basis[rows] = answer.basis
                 if found := answer.prediction:
@@ -113,6 +122,14 @@ class ModelSet:
         if nearest and nearest[0].shapes < FEW_SHAPES and nearest[0].dtype == request.dtype:
             return nearest + stand_ins(request, pool)
         return nearest
+
+    def _answer_from_benchmarks(self, request: SeriesQuery, shapes: pl.DataFrame) -> Iterator[_Answer]:
+        pool = [each for each in self._on_device(request, true_costs=True) if each.is_benchmark]
+        if candidates := closest(request, [series for series in pool if series.op == request.op]):
+            for series, rows in share_out(shapes, candidates):
+                yield _Answer(rows, series.model.predict(shapes[rows]), describe_choice(request, series))
+        else:
+            yield _Answer(np.arange(len(shapes)), None, f"no benchmark of {request.op} on {request.device}")
 
     def _answer(self, request: SeriesQuery, shapes: pl.DataFrame) -> Iterator[_Answer]:
         """From the device's true costs; else from other devices' true costs; else from its inexact times."""

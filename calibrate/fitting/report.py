@@ -3,7 +3,7 @@
 import polars as pl
 
 from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
-from calib.warehouse.operations import describe_shape, in_family
+from calib.warehouse.operations import FAMILIES, describe_shape, in_family
 
 FIGURES = (
     "mape", "mape_low", "mape_high", "median_error", "median_error_low", "median_error_high",
@@ -18,6 +18,13 @@ REPORT_COLUMNS: Schema = {
     **dict.fromkeys(("version", "note"), TEXT),
 }
 WORST_SHAPES = 5  # of each series
+LEAST_GATED_SHAPES = 5
+
+
+def gated_series(report: pl.DataFrame) -> pl.DataFrame:
+    """The rows that `--max-mape` judges. The error of a traced series of a few shapes is too unsure to fail a job."""
+    traced = pl.col("timing").is_in(["kernel", "host", "upper_bound"]) & pl.col("op").is_in(list(FAMILIES))
+    return report.filter(~(traced & (pl.col("shapes") < LEAST_GATED_SHAPES)).fill_null(False))
 
 
 def by_importance(report: pl.DataFrame) -> pl.DataFrame:

@@ -19,7 +19,7 @@ from calib.warehouse import operations
 from calib.warehouse.columns import SHAPE_COLUMNS, TEXT
 from calib.warehouse.devices import Count, Device, Positive
 from calib.warehouse.operations import FAMILIES
-from calib.warehouse.shapes import SHAPES, Family
+from calib.warehouse.shapes import DIMENSIONS, SHAPES, Family
 
 PHYSICS: dict[Family, Physics] = {
     "gemm": GEMM,
@@ -36,7 +36,6 @@ SIZES: dict[Family, tuple[str, ...]] = {
     "memory": (),
 }
 SHAPE_SCHEMA = {"op": TEXT, "operator": TEXT, **SHAPE_COLUMNS}
-SHAPE_DEFAULTS = {"batch": 1, "nodes": 1, "causal": False}
 ASSUMED_SMS = 108  # it only shapes a feature, which the correction ignores if it explains nothing
 RATE_QUANTILE = 0.9  # of the shapes' achieved rates: near the best, but not one mistimed call
 # From a CPU's balance to a tensor core's. It bounds the rate that a series' shapes don't reveal.
@@ -73,7 +72,7 @@ def family_of(shapes: pl.DataFrame) -> Family:
 
 def numeric_columns(family: Family) -> list[str]:
     """A family's dimensions and sizes: the columns that have a measured range."""
-    return [name for name in (*SHAPES[family], *SIZES[family]) if name not in ("operator", "causal")]
+    return [name for name in (*SHAPES[family], *SIZES[family]) if name != "operator"]
 
 
 def shape_keys(shapes: pl.DataFrame, family: Family) -> pl.DataFrame:
@@ -90,7 +89,14 @@ def _key_column(shapes: pl.DataFrame, name: str) -> pl.Series:
     kind = SHAPE_SCHEMA[name]
     column = shapes.get_column(name) if name in shapes.columns else pl.Series(name, dtype=kind).clear(len(shapes))
     column = column if column.dtype == kind else column.cast(kind)
-    return column.fill_null(SHAPE_DEFAULTS[name]) if column.has_nulls() and name in SHAPE_DEFAULTS else column
+    if not column.has_nulls() or name not in DIMENSIONS:
+        return column
+    default = DIMENSIONS[name].default
+    if isinstance(default, str):
+        return column.zip_with(column.is_not_null(), _key_column(shapes, default))
+    if DIMENSIONS[name].is_flag:
+        return column.fill_null(bool(default))
+    return column if default is None else column.fill_null(default)
 
 
 @cache

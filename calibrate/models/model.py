@@ -23,7 +23,7 @@ from calib.calibrate.models.physics import Array, Columns, Flags
 from calib.calibrate.models.regression import Learned, Regression, length_names
 from calib.calibrate.models.roofline import BaseValue
 from calib.warehouse.devices import Count, Positive
-from calib.warehouse.shapes import Family
+from calib.warehouse.shapes import DIMENSIONS, Family
 
 INTERVAL_SIDES = {"predicted_us": 0, "low_us": -1, "high_us": 1}
 LOG_REACH_PER_OCTAVE_OUTSIDE = 0.02  # the correction's doubt levels off far from the data, and the real error doesn't
@@ -175,5 +175,6 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 def _octaves(columns: Columns, family: Family) -> Array:
     if family == "attention":  # no window is a window of all the keys
         columns = {**columns, "window": np.fmin(columns["window"], columns["seq_kv"])}
-    octaves = [np.log2(np.maximum(columns[name], 1)) for name in numeric_columns(family)]  # one rank sends nothing
-    return np.column_stack(octaves + ([columns["causal"]] if family == "attention" else []))
+    # An empty dimension counts as 1, as do the link bytes of one rank. A flag that is set is one octave.
+    flags = {name for name, column in DIMENSIONS.items() if column.is_flag}
+    return np.log2(np.fmax(np.column_stack([columns[name] + (name in flags) for name in numeric_columns(family)]), 1))

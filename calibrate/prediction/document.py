@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import polars as pl
 
 from calib.calibrate.models import CostModel
-from calib.calibrate.models.design import PHYSICS, key_names, missing_rates
+from calib.calibrate.models.design import PHYSICS, key_names, missing_rates, shape_keys
 from calib.calibrate.models.regression import length_names
 from calib.calibrate.prediction.series import LabelledModel
 from calib.warehouse.devices import Device
 from calib.warehouse.errors import InputError
 from calib.warehouse.operations import FAMILIES
-from calib.warehouse.shapes import Family
+from calib.warehouse.shapes import DIMENSIONS, SHAPES, Family
 
 FORMAT = "calib-models"
 # A model's numbers mean something only beside the terms and features that they were fitted with. Whoever changes those
@@ -55,9 +56,19 @@ def decode_model(text: str) -> LabelledModel:
     """Read a stored model, of this version or an earlier one."""
     version = msgspec.json.decode(text, type=_StoredHeader).format_version
     if version == format_version():
-        return msgspec.json.decode(text, type=LabelledModel)
-    _refuse_newer(version)
-    return msgspec.convert(_upgraded(msgspec.json.decode(text), version), LabelledModel)
+        labelled = msgspec.json.decode(text, type=LabelledModel)
+    else:
+        _refuse_newer(version)
+        labelled = msgspec.convert(_upgraded(msgspec.json.decode(text), version), LabelledModel)
+    _add_shape_columns(labelled.model)
+    return labelled
+
+
+def _add_shape_columns(model: CostModel) -> None:
+    """Give a model's shapes, by their defaults, the columns that were added after it was stored."""
+    if absent := [name for name in SHAPES[model.family] if name not in model.shapes]:
+        keys = shape_keys(pl.DataFrame(model.shapes), model.family)
+        model.shapes.update(keys.select(absent).to_dict(as_series=False))
 
 
 def _refuse_newer(version: int) -> None:
@@ -99,6 +110,7 @@ def decode_document(text: bytes | str) -> Document:
     for index, labelled in enumerate(document.models):
         if field := _inconsistent_field(labelled.model):
             raise InputError(f"damaged: `$.models[{index}].model.{field}` doesn't suit the rest of the model. {ADVICE}")
+        _add_shape_columns(labelled.model)
     return document
 
 
@@ -118,7 +130,9 @@ def _inconsistent_field(model: CostModel) -> str | None:
 
 
 def _has_sound_shapes(model: CostModel) -> bool:
-    if model.shapes.keys() != set(key_names(model.family)):
+    names = set(key_names(model.family))
+    later = {name for name, column in DIMENSIONS.items() if column.since > 1}
+    if not names - later <= model.shapes.keys() <= names:
         return False
     return all(
         len(column) == len(model.time_us) and all(_is_sound(name, cell, model.family) for cell in set(column))
@@ -128,7 +142,7 @@ def _has_sound_shapes(model: CostModel) -> bool:
 
 def _is_sound(name: str, cell: object, family: Family) -> bool:
     if cell is None:
-        return name in ("window", "operator")
+        return name == "operator" or (name in DIMENSIONS and DIMENSIONS[name].optional)
     if name in ("op", "operator"):
         return isinstance(cell, str) and (name == "operator" or FAMILIES.get(cell) == family)
-    return isinstance(cell, bool) if name == "causal" else type(cell) is int and 0 < cell < 2**63
+    return isinstance(cell, bool) if DIMENSIONS[name].is_flag else type(cell) is int and 0 < cell < 2**63

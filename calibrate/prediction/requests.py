@@ -110,7 +110,7 @@ def _faults(op: str, shape: dict[str, Array]) -> Iterator[tuple[Flags, str]]:
         if not DIMENSIONS[name].optional:
             yield empty, f"{op} needs {name}"
         if DIMENSIONS[name].is_flag:
-            yield (values != 0) & (values != 1), f"{name} must be true or false"
+            yield (values != 0) & (values != 1) & ~empty, f"{name} must be true or false"
         else:
             is_count = (values >= 1) & (values <= LARGEST_DIMENSION) & (values == np.floor(values))
             yield ~(is_count | empty), f"{name} must be a whole number from 1 to 2^53"

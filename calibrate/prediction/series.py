@@ -64,6 +64,11 @@ class FittedSeries:
         return self.timing not in INEXACT_TIMINGS
 
     @property
+    def is_benchmark(self) -> bool:
+        """Whether its model has seen no trace."""
+        return self.timing == "benchmark"
+
+    @property
     def label(self) -> str:
         """The series in words."""
         places = (

@@ -78,7 +78,7 @@ def score(
     rows = as_frame(table, read_scores, options)
     groups = [name.strip() for name in by.split(",") if name.strip()] if isinstance(by, str) else by
     try:
-        scores = score_predictions(rows, groups, context.catalogue, seed=context.seed(seed))
+        scores = score_predictions(rows, groups, context.settings.catalogue(), seed=context.seed(seed))
     except InputError as error:
         raise InputError(f"{'The table' if isinstance(table, pl.DataFrame) else table}: {error}") from None
     for warning in scores.warnings:

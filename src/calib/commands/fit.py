@@ -57,7 +57,7 @@ def _calibrate(context: Context, jobs: int | None, scheduler: str | None) -> Cal
     if latest and latest.inputs_digest == inputs_digest:
         return _unchanged(latest)
 
-    catalogue, seed = settings.catalogue(), settings.seed
+    catalogue, seed = context.catalogue, settings.seed
     groups = group_shapes(training_shapes(context), catalogue, seed=seed, calib_version=__version__)
     with database.reading() as connection:
         stored = calibrations.model_documents(connection, [group.digest for group in groups])
