@@ -27,6 +27,11 @@ MAX_FOLDS = 10
 FEWEST_ARCHITECTURES = 3  # with fewer, configurations are left out instead
 REASONS_SHOWN = 5
 POOR_MAPE = 20.0  # no better than a datasheet
+# The first release stored its covariances in this order, and didn't say so.
+FIRST_PARAMETERS = (
+    "step", "attention", "memory_bound", "recomputation", "head", "host", "inside_nodes", "across_nodes",
+    "head_size_exponent",
+)  # fmt: skip
 
 REPORT_COLUMNS: Schema = {
     **dict.fromkeys(SERIES, TEXT),
@@ -48,7 +53,8 @@ class Correction(msgspec.Struct, frozen=True, kw_only=True):
     labels: list[Labels]
     runs: int
     theta: dict[str, float]
-    covariance: list[list[float]]
+    covariance: list[list[float]]  # rows and columns in the order of `parameters`
+    parameters: tuple[str, ...] = FIRST_PARAMETERS
     quantile: Positive  # a 90% interval reaches this many standard deviations
     mape: float  # held out
     datasheet_theta: dict[str, float] | None  # refitted without operation models, for lending to a device that has none
@@ -61,8 +67,11 @@ class Correction(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def posterior(self) -> Posterior:
-        """The parameters and their uncertainty, as arrays."""
-        return Posterior(as_array(self.theta), np.array(self.covariance))
+        """The parameters and their uncertainty, as arrays. One that was added since the fit has its prior."""
+        names, covariance = list(PRIOR_WIDTHS), np.diag(np.square(list(PRIOR_WIDTHS.values())))
+        places = [names.index(name) for name in self.parameters]
+        covariance[np.ix_(places, places)] = self.covariance
+        return Posterior(as_array(self.theta), covariance)
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,6 +265,7 @@ class _Sample:
             runs=len(held_out),
             theta=_named(posterior.theta),
             covariance=posterior.covariance.tolist(),
+            parameters=tuple(PRIOR_WIDTHS),
             quantile=quantile,
             mape=scored["mape"],
             datasheet_theta=self._datasheet_theta(),
