@@ -19,14 +19,13 @@ from timing import timed_calib
 import calib
 from calib.calibrate.accuracy import summarise
 from calib.calibrate.model_set import ModelSet
-from calib.forecast.correction import learn_corrections
-from calib.forecast.costs import peak_tflops
-from calib.forecast.defaults import resolve_plans
-from calib.forecast.forecaster import Forecaster
-from calib.forecast.job import ATTENTION_FLOPS, FLOPS_PER_PARAM
-from calib.forecast.memory import activations_gib, state_gib, usable_gib
-from calib.forecast.plans import Floats, Plans
-from calib.forecast.scenario import Training
+from calib.forecast.correction.fitting import learn_corrections
+from calib.forecast.correction.forecaster import Forecaster
+from calib.forecast.scenario.defaults import peak_tflops, resolve_plans
+from calib.forecast.scenario.job import ATTENTION_FLOPS, FLOPS_PER_PARAM
+from calib.forecast.scenario.schema import Training
+from calib.forecast.step.config_arrays import Floats, PlanArrays
+from calib.forecast.step.memory import activations_gib, state_gib, usable_gib
 from calib.ingest.reading import ReadOptions
 from calib.ingest.tables import read_runs
 from calib.warehouse.devices import built_in_catalogue
@@ -127,7 +126,7 @@ def held_out(pairs: Iterable[tuple[pl.DataFrame, pl.DataFrame]]) -> pl.DataFrame
     return pl.concat(forecast(test, fitted(train)) for train, test in pairs)
 
 
-def parameters(plans: Plans) -> Floats:
+def parameters(plans: PlanArrays) -> Floats:
     """Not every table states them."""
     embeddings = (2 - plans.tied_embeddings) * plans.vocab_size * plans.d_model
     return plans.n_layers * plans.layer_params * plans.tp + embeddings
@@ -136,7 +135,7 @@ def parameters(plans: Plans) -> Floats:
 def at_peak_s(runs: pl.DataFrame) -> Floats:
     """Step times at an MFU of 1."""
     rows = resolve_plans(runs, CATALOGUE)
-    plans = Plans.of(rows)
+    plans = PlanArrays.of(rows)
     flops = FLOPS_PER_PARAM * parameters(plans) + ATTENTION_FLOPS * plans.n_layers * plans.d_model * plans.seq_len
     peaks = [peak_tflops(CATALOGUE.resolve(name), precision) for name, precision in rows["device", "precision"].rows()]
     return flops * plans.seq_len * rows["global_batch"].to_numpy() / (1e12 * plans.n_gpus * np.array(peaks))
@@ -173,7 +172,7 @@ def brief(rows: pl.DataFrame) -> str:
 def memory_scores(runs: pl.DataFrame) -> list[str]:
     """The share of runs that are said to fit, as all did; and the estimate over the peak, if the table reports it."""
     rows = resolve_plans(runs, CATALOGUE)
-    plans = Plans.of(rows)
+    plans = PlanArrays.of(rows)
     state = rows.select(state_gib(1, Training().state_bytes_per_param)).to_series().to_numpy() * parameters(plans)
     usable = [usable_gib(CATALOGUE.resolve(name)) for name in rows["device"]]
     needed, ratios = state + activations_gib(plans), ""

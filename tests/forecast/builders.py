@@ -6,16 +6,16 @@ import polars as pl
 from calib.calibrate.model_set import ModelSet
 from calib.calibrate.models import fit_model
 from calib.calibrate.prediction.series import LabelledModel
-from calib.forecast.correction import learn_corrections
-from calib.forecast.costs import uncalibrated
-from calib.forecast.defaults import resolve_plans
-from calib.forecast.forecaster import Forecaster
-from calib.forecast.job import work_out
-from calib.forecast.outlook import look_ahead
-from calib.forecast.parts import cost_parts
-from calib.forecast.plans import Plans
-from calib.forecast.scenario import parse_scenario
-from calib.forecast.schedule import UNCORRECTED, schedule
+from calib.forecast.correction.fitting import learn_corrections
+from calib.forecast.correction.forecaster import Forecaster
+from calib.forecast.report.report import forecast_job
+from calib.forecast.scenario.defaults import resolve_plans
+from calib.forecast.scenario.job import resolve_job
+from calib.forecast.scenario.schema import parse_scenario
+from calib.forecast.step.config_arrays import PlanArrays
+from calib.forecast.step.layer_costs import cost_parts
+from calib.forecast.step.op_costs import uncalibrated
+from calib.forecast.step.schedule import UNCORRECTED, schedule
 from calib.warehouse.devices import built_in_catalogue
 
 CATALOGUE = built_in_catalogue()
@@ -52,7 +52,7 @@ def runs(*changes):
 def plans(**changes):
     resolved = resolve_plans(runs(changes), CATALOGUE)
     assert resolved["refusal"].item() is None
-    return Plans.of(resolved)
+    return PlanArrays.of(resolved)
 
 
 class PaperCosts:
@@ -115,14 +115,14 @@ def gemms(tflops, dtype="bf16"):
 
 
 def job_of(text, models=None):
-    job = work_out(parse_scenario(text), CATALOGUE)
+    job = resolve_job(parse_scenario(text), CATALOGUE)
     return job, Forecaster(models, job.catalogue)
 
 
-def outlook_of(text, models=None):
-    return look_ahead(*job_of(text, models))
+def report_of(text, models=None):
+    return forecast_job(*job_of(text, models))
 
 
-def figures(outlook, island=None, column="value"):
-    rows = outlook.figures.filter(pl.col("island").eq_missing(island))
+def figures(report, island=None, column="value"):
+    rows = report.figures.filter(pl.col("island").eq_missing(island))
     return dict(rows.select("figure", column).rows())

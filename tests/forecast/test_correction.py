@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 from scipy.optimize import minimize
 
-from calib.forecast.correction import held_out_runs, learn_corrections, read_corrections
-from calib.forecast.posterior import WIDTHS, architecture_weights, fit_posterior, interval_quantile
+from calib.forecast.correction.fitting import held_out_runs, learn_corrections, read_corrections
+from calib.forecast.correction.posterior import WIDTHS, architecture_weights, fit_posterior, interval_quantile
 from calib.warehouse.errors import CalibError
 from tests.forecast.builders import (
     CATALOGUE,
@@ -16,8 +16,8 @@ from tests.forecast.builders import (
     gemms,
     learnt_from,
     operation_model,
-    outlook_of,
     predict,
+    report_of,
     runs,
     timed,
 )
@@ -171,9 +171,9 @@ def test_sources_that_disagree_are_named_and_once_labelled_apart_their_labels_ar
 
     models = learnt_from(table.with_columns(framework=pl.format("stack{}", "source_id")))
     on_a100 = SCENARIO.replace("H100", "A100")
-    assert "framework stack4, framework stack7" in " ".join(outlook_of(on_a100, models).warnings)
-    assert "none of them is labelled stak4" in " ".join(outlook_of(on_a100 + "framework = 'stak4'", models).warnings)
-    assert not outlook_of(on_a100 + "framework = 'stack4'", models).warnings
+    assert "framework stack4, framework stack7" in " ".join(report_of(on_a100, models).warnings)
+    assert "none of them is labelled stak4" in " ".join(report_of(on_a100 + "framework = 'stak4'", models).warnings)
+    assert not report_of(on_a100 + "framework = 'stack4'", models).warnings
 
 
 def test_a_mixture_of_experts_is_neither_fitted_nor_forecast_as_a_dense_model():

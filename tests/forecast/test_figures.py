@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from calib.forecast.memory import activations_gib
-from calib.forecast.sweep import sweep_batch
-from tests.forecast.builders import SCENARIO, figures, job_of, learnt_from, outlook_of, plans, runs, timed
+from calib.forecast.report.sweep import sweep_batch
+from calib.forecast.step.memory import activations_gib
+from tests.forecast.builders import SCENARIO, figures, job_of, learnt_from, plans, report_of, runs, timed
 
 ARITHMETIC = """
 [model]
@@ -38,20 +38,20 @@ GIB = 2**30
 )
 def test_goodput_follows_young_and_daly(gpus, slow, fast):
     for times, percent in (((60, 1800), slow), ((5, 600), fast)):
-        outlook = outlook_of(f'[[island]]\ngpu = "H100"\nn_gpus = {gpus}\n' + FAILURES.format(*times))
-        assert 100 * figures(outlook)["goodput"] == pytest.approx(percent, abs=0.05)
-        assert any("first-order" in warning for warning in outlook.warnings) == (percent < 75)
+        report = report_of(f'[[island]]\ngpu = "H100"\nn_gpus = {gpus}\n' + FAILURES.format(*times))
+        assert 100 * figures(report)["goodput"] == pytest.approx(percent, abs=0.05)
+        assert any("first-order" in warning for warning in report.warnings) == (percent < 75)
 
 
 def test_a_run_that_never_recovers_has_no_goodput_and_no_cost():
-    outlook = outlook_of(SCENARIO + FAILURES.format(60, 1e9))
-    assert figures(outlook)["goodput"] == 0
-    assert "cost_usd" not in figures(outlook)
-    assert any("outpace" in warning for warning in outlook.warnings)
+    report = report_of(SCENARIO + FAILURES.format(60, 1e9))
+    assert figures(report)["goodput"] == 0
+    assert "cost_usd" not in figures(report)
+    assert any("outpace" in warning for warning in report.warnings)
 
 
 def test_a_save_takes_the_checkpoint_over_the_storage_rate():
-    found = figures(outlook_of(ARITHMETIC + "[reliability]\nfailures_per_gpu_day = 0.001\nstorage_gb_per_s = 2"))
+    found = figures(report_of(ARITHMETIC + "[reliability]\nfailures_per_gpu_day = 0.001\nstorage_gb_per_s = 2"))
     assert found["checkpoint_interval_s"] == pytest.approx((2 * (8 * 14 / 2) * 86400 / 0.016) ** 0.5)
 
 
@@ -60,7 +60,7 @@ def test_a_save_takes_the_checkpoint_over_the_storage_rate():
     [("none", 16), ("zero1", 4 + 12 / 8), ("shard_grad_op", 2 + 14 / 8), ("full_shard", 2)],
 )
 def test_each_sharding_divides_its_part_of_the_state(sharding, bytes_per_param):
-    found = figures(outlook_of(ARITHMETIC + f'[layout]\ntp = 2\nsharding = "{sharding}"'))
+    found = figures(report_of(ARITHMETIC + f'[layout]\ntp = 2\nsharding = "{sharding}"'))
     assert found["state_gib_per_rank"] == pytest.approx(8e9 * bytes_per_param / 2 / GIB)
 
 
@@ -85,16 +85,16 @@ def test_activations_are_korthikantis_without_dropout(changes, bytes_per_token_a
 
 
 def test_activations_can_be_what_does_not_fit():
-    outlook = outlook_of(SCENARIO.replace("micro_batch = 2", "micro_batch = 8").replace("2048", "16384"))
-    found = figures(outlook)
+    report = report_of(SCENARIO.replace("micro_batch = 2", "micro_batch = 8").replace("2048", "16384"))
+    found = figures(report)
     over = found["state_gib_per_rank"] + found["activations_gib_per_rank"] - 76
     assert (found["fits"], found["headroom_gib"]) == (0, pytest.approx(-over))
-    assert any(f"{over:.1f} GiB more" in warning for warning in outlook.warnings)
+    assert any(f"{over:.1f} GiB more" in warning for warning in report.warnings)
 
 
 def test_the_figures_of_a_modelled_step_agree_with_each_other():
-    outlook = outlook_of(SCENARIO.replace("micro_batch = 2", "micro_batch = 2\nrecompute = true"))
-    found, flops = figures(outlook), 6 * 1_235_814_400 + 12 * 16 * 2048 * 2048
+    report = report_of(SCENARIO.replace("micro_batch = 2", "micro_batch = 2\nrecompute = true"))
+    found, flops = figures(report), 6 * 1_235_814_400 + 12 * 16 * 2048 * 2048
     assert (
         found["tokens_per_s"]
         == pytest.approx(64 * 2048 / found["step_time_s"])
@@ -111,65 +111,65 @@ def test_the_figures_of_a_modelled_step_agree_with_each_other():
         found["step_time_s"]
     )
     assert found["envelope_step_time_s"] == pytest.approx(found["mfu"] * found["step_time_s"])
-    assert figures(outlook, column="basis")["bottleneck"] == "compute"
-    assert outlook.figures["basis"].str.len_chars().min() > 0
+    assert figures(report, column="basis")["bottleneck"] == "compute"
+    assert report.figures["basis"].str.len_chars().min() > 0
 
 
 def test_a_figure_is_as_strong_as_its_weakest_input():
     priced = ARITHMETIC + "usd_per_gpu_hour = 2\n"
     measured = priced + "[measured]\ntokens_per_s_per_gpu = 9000\n"
     scenarios = (measured, measured + FAILURES.format(5, 60), SCENARIO, priced)
-    evidence = [figures(outlook_of(text), column="evidence")["cost_usd"] for text in scenarios]
+    evidence = [figures(report_of(text), column="evidence")["cost_usd"] for text in scenarios]
     assert evidence == ["measured", "estimate", "estimate", "bound"]
 
 
 def test_the_envelope_never_stands_in_for_the_step():
-    assert not {"step_time_s", "tokens_per_s", "runtime_h", "mfu"} & figures(outlook_of(ARITHMETIC)).keys()
+    assert not {"step_time_s", "tokens_per_s", "runtime_h", "mfu"} & figures(report_of(ARITHMETIC)).keys()
 
 
 def test_a_measurement_outranks_the_model_which_stays_beside_it():
-    found = figures(outlook_of(SCENARIO + "[measured]\nstep_time_s = 0.5"))
+    found = figures(report_of(SCENARIO + "[measured]\nstep_time_s = 0.5"))
     assert found["step_time_s"] == pytest.approx(0.5)
-    assert found["modelled_step_time_s"] == figures(outlook_of(SCENARIO))["step_time_s"]
+    assert found["modelled_step_time_s"] == figures(report_of(SCENARIO))["step_time_s"]
 
 
 def test_whole_nodes_are_billed():
-    found = figures(outlook_of(SCENARIO.replace("nodes = 1", "n_gpus = 2")))
+    found = figures(report_of(SCENARIO.replace("nodes = 1", "n_gpus = 2")))
     assert found["cost_usd"] == pytest.approx(8 * 2 * found["wall_clock_h"])
 
 
 def test_a_borrowed_correction_is_called_out_beside_the_cost_whose_interval_is_the_steps():
-    outlook = outlook_of(SCENARIO, learnt_from(timed(runs({"d_model": 4096}), 1.2)))
-    value, high = figures(outlook), figures(outlook, column="high")
+    report = report_of(SCENARIO, learnt_from(timed(runs({"d_model": 4096}), 1.2)))
+    value, high = figures(report), figures(report, column="high")
     assert high["cost_usd"] / value["cost_usd"] == pytest.approx(high["step_time_s"] / value["step_time_s"])
-    assert "borrowed" in figures(outlook, column="basis")["cost_usd"]
-    assert "too fast" in figures(outlook, column="basis")["cost_usd"]
+    assert "borrowed" in figures(report, column="basis")["cost_usd"]
+    assert "too fast" in figures(report, column="basis")["cost_usd"]
 
 
 def test_runs_that_the_model_cannot_explain_are_called_out_and_no_interval_passes_the_peak():
     table = runs(*({"gpu": "h100", "d_model": 1024 * width} for width in range(2, 8)))
-    outlook = outlook_of(SCENARIO, learnt_from(timed(table, np.array([1, 9, 1, 5, 1, 3]))))
-    assert "explains them poorly" in figures(outlook, column="basis")["cost_usd"]
-    assert figures(outlook, column="high")["mfu"] == 1
+    report = report_of(SCENARIO, learnt_from(timed(table, np.array([1, 9, 1, 5, 1, 3]))))
+    assert "explains them poorly" in figures(report, column="basis")["cost_usd"]
+    assert figures(report, column="high")["mfu"] == 1
 
 
 def test_a_mixture_of_experts_gets_6nd_only():
-    outlook = outlook_of(SCENARIO.replace("[training]", "n_params = 40e9\nn_active_params = 5e9\n[training]"))
-    found = figures(outlook)
+    report = report_of(SCENARIO.replace("[training]", "n_params = 40e9\nn_active_params = 5e9\n[training]"))
+    found = figures(report)
     assert (found["training_flops"], found["state_gib_per_rank"]) == pytest.approx((6 * 5e9 * 1e10, 40e9 * 16 / GIB))
     assert "step_time_s" not in found
-    assert "mixture of experts" in outlook.why_no_step
+    assert "mixture of experts" in report.why_no_step
 
 
 def test_an_inline_datasheet_overrides_a_known_gpu():
-    found = figures(outlook_of(SCENARIO + "datasheet = { peak_tflops = 494.5 }"))
-    assert found["envelope_step_time_s"] == pytest.approx(2 * figures(outlook_of(SCENARIO))["envelope_step_time_s"])
+    found = figures(report_of(SCENARIO + "datasheet = { peak_tflops = 494.5 }"))
+    assert found["envelope_step_time_s"] == pytest.approx(2 * figures(report_of(SCENARIO))["envelope_step_time_s"])
 
 
 def test_a_datasheet_with_gaps_gives_what_it_can_and_names_the_gap():
-    outlook = outlook_of(SCENARIO.replace("H100", "X9") + "datasheet = { peak_tflops = 100 }")
-    assert "envelope_runtime_h" in figures(outlook)
-    assert "memory_gb_per_s" in outlook.why_no_step
+    report = report_of(SCENARIO.replace("H100", "X9") + "datasheet = { peak_tflops = 100 }")
+    assert "envelope_runtime_h" in figures(report)
+    assert "memory_gb_per_s" in report.why_no_step
 
 
 @pytest.mark.parametrize(
@@ -190,16 +190,16 @@ def test_a_datasheet_with_gaps_gives_what_it_can_and_names_the_gap():
     ],
 )
 def test_a_doubtful_input_is_called_out(text, words):
-    assert any(words in warning for warning in outlook_of(text).warnings)
+    assert any(words in warning for warning in report_of(text).warnings)
 
 
 def test_a_sound_scenario_has_no_warnings():
-    assert outlook_of(SCENARIO).warnings == ()
+    assert report_of(SCENARIO).warnings == ()
 
 
 def test_unequal_islands_share_the_batch_by_speed_and_stall_once_a_stride():
-    outlook = outlook_of(ISLANDS)
-    job, islands = figures(outlook), [figures(outlook, name) for name in ("h100_sxm", "a100_sxm_80gb")]
+    report = report_of(ISLANDS)
+    job, islands = figures(report), [figures(report, name) for name in ("h100_sxm", "a100_sxm_80gb")]
     fast, slow = (island["step_time_s"] for island in islands)
     assert fast == pytest.approx(slow, rel=0.03)
     assert 2 < islands[0]["batch_share"] / islands[1]["batch_share"] < 3.2
@@ -209,28 +209,28 @@ def test_unequal_islands_share_the_batch_by_speed_and_stall_once_a_stride():
     assert (
         job["step_time_s"]
         == pytest.approx(max(fast, slow) + job["stall_s"] / 10)
-        == pytest.approx(outlook.step.graph().length_s / 10)
+        == pytest.approx(report.step.graph().length_s / 10)
     )
     assert job["cost_usd"] == pytest.approx(26 * job["wall_clock_h"])
     assert job["outer_cycle_steps"] == 40
 
 
 def test_the_advised_cures_remove_a_stall_and_a_longer_stride_does_not():
-    [warning] = outlook_of(ISLANDS).warnings
+    [warning] = report_of(ISLANDS).warnings
     overlap, fragments = warning.partition("Setting ")[2].partition(" would")[0].split(" or ")
 
     def stall(old, new):
-        return figures(outlook_of(ISLANDS.replace(old, new)))["stall_s"]
+        return figures(report_of(ISLANDS.replace(old, new)))["stall_s"]
 
     assert stall("overlap_steps = 1", overlap) == stall("fragments = 4", fragments) == 0
     assert stall("stride_steps = 10", "stride_steps = 100") == stall("", "") > 0
 
 
 def test_an_island_may_have_its_own_layout():
-    outlook = outlook_of(ISLANDS.replace("usd_per_node_hour = 10", "layout = { tp = 2 }"))
-    states = [figures(outlook, name)["state_gib_per_rank"] for name in ("h100_sxm", "a100_sxm_80gb")]
+    report = report_of(ISLANDS.replace("usd_per_node_hour = 10", "layout = { tp = 2 }"))
+    states = [figures(report, name)["state_gib_per_rank"] for name in ("h100_sxm", "a100_sxm_80gb")]
     assert states[0] == pytest.approx(2 * states[1])
-    assert any("not every island has a price" in warning for warning in outlook.warnings)
+    assert any("not every island has a price" in warning for warning in report.warnings)
 
 
 def test_a_sweep_shows_communication_giving_way_to_compute():
@@ -239,4 +239,4 @@ def test_a_sweep_shows_communication_giving_way_to_compute():
     assert sweep["global_batch"].to_list() == [16, 32, 64, 128, 256, 512, 1024]
     assert sweep["micro_batch"].to_list() == [1, 2, 2, 2, 2, 2, 2]
     assert sweep["bottleneck"].rle().struct.field("value").to_list() == ["communication", "compute"]
-    assert sweep["step_time_s"][2] == pytest.approx(figures(outlook_of(text))["step_time_s"])
+    assert sweep["step_time_s"][2] == pytest.approx(figures(report_of(text))["step_time_s"])

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calib.forecast import diloco, step_graph
-from calib.forecast.scenario import Diloco
-from calib.forecast.step_graph import add_step, stage_order
+from calib.forecast.scenario.schema import Diloco
+from calib.forecast.step import diloco
+from calib.forecast.step import graph as step_graph
+from calib.forecast.step.graph import add_step, stage_order
 from calib.timeline.graph import Graph
 from calib.warehouse.errors import CalibError
 from tests.forecast.builders import on_paper

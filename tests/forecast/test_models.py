@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from calib.forecast.hugging_face import doubt_config, read_config
-from calib.forecast.presets import PRESETS, find_preset
+from calib.forecast.architecture import PRESETS, find_preset
+from calib.forecast.scenario.hugging_face import config_warnings, read_config
 from calib.warehouse.errors import InputError
 
 # The sizes of the published checkpoints. Phi-1.5 has biases, which the count leaves out.
@@ -111,4 +111,4 @@ def test_llama_4_has_its_published_parameters_with_its_shared_expert_and_dense_l
     ],
 )
 def test_layers_that_are_not_attention_are_called_out(keys, warnings):
-    assert len(list(doubt_config(json.dumps(LLAMA | keys)))) == warnings
+    assert len(list(config_warnings(json.dumps(LLAMA | keys)))) == warnings

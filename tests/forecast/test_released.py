@@ -5,7 +5,8 @@ import gzip
 import pytest
 
 import calib
-from calib.forecast import correction, schedule
+from calib.forecast.correction import fitting as correction
+from calib.forecast.step import schedule
 from tests.released import uses
 from tests.released.freeze import HERE
 from tests.released.test_formats import answered

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from calib.calibrate.model_set import ModelSet
-from calib.forecast.defaults import resolve_plans
+from calib.forecast.scenario.defaults import resolve_plans
 from calib.warehouse.errors import InputError
 from tests.forecast.builders import CATALOGUE, gemms, operation_model, predict, runs
 

@@ -1,7 +1,7 @@
 import pytest
 
 from calib.warehouse.errors import InputError
-from tests.forecast.builders import SCENARIO, figures, outlook_of
+from tests.forecast.builders import SCENARIO, figures, report_of
 
 SECOND_ISLAND = '[[island]]\ngpu = "A100"\nnodes = 1\n'
 
@@ -44,7 +44,7 @@ SECOND_ISLAND = '[[island]]\ngpu = "A100"\nnodes = 1\n'
 )
 def test_a_faulty_scenario_names_the_place_and_the_cause(text, words):
     with pytest.raises(InputError) as refusal:
-        outlook_of(text)
+        report_of(text)
     assert words in str(refusal.value)
 
 
@@ -61,7 +61,7 @@ def test_a_faulty_scenario_names_the_place_and_the_cause(text, words):
     ],
 )
 def test_other_ways_to_say_the_same_give_the_same_figures(usual, other):
-    assert figures(outlook_of(SCENARIO.replace(usual, other))) == figures(outlook_of(SCENARIO))
+    assert figures(report_of(SCENARIO.replace(usual, other))) == figures(report_of(SCENARIO))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_other_ways_to_say_the_same_give_the_same_figures(usual, other):
     ],
 )
 def test_an_override_replaces_its_own_setting_and_no_other(usual, other):
-    assert figures(outlook_of(SCENARIO + other)) == figures(outlook_of(SCENARIO + usual))
+    assert figures(report_of(SCENARIO + other)) == figures(report_of(SCENARIO + usual))
 
 
 @pytest.mark.parametrize(
@@ -91,17 +91,17 @@ def test_an_override_replaces_its_own_setting_and_no_other(usual, other):
     ],
 )
 def test_a_likely_mistake_gets_a_warning(text, words):
-    assert words in " ".join(outlook_of(text).warnings)
+    assert words in " ".join(report_of(text).warnings)
 
 
 def test_a_schedule_that_is_not_modelled_is_named_in_the_basis():
-    bases = figures(outlook_of(SCENARIO + "[layout]\npp = 2\npp_schedule = 'zbv'"), column="basis")
+    bases = figures(report_of(SCENARIO + "[layout]\npp = 2\npp_schedule = 'zbv'"), column="basis")
     assert "1F1B in place of the schedule 'zbv'" in bases["step_time_s"]
 
 
 @pytest.mark.parametrize(("headroom_share", "close"), [(-0.1, True), (0.1, True), (0.5, False)])
 def test_a_verdict_on_memory_says_when_it_is_a_close_call(headroom_share, close):
-    usual = figures(outlook_of(SCENARIO))
+    usual = figures(report_of(SCENARIO))
     usable = usual["state_gib_per_rank"] + (1 + headroom_share) * usual["activations_gib_per_rank"]
-    outlook = outlook_of(f"{SCENARIO}[island.datasheet]\nmemory_gib = {usable / 0.95}")
-    assert ("close call" in figures(outlook, column="basis")["fits"]) == close
+    report = report_of(f"{SCENARIO}[island.datasheet]\nmemory_gib = {usable / 0.95}")
+    assert ("close call" in figures(report, column="basis")["fits"]) == close

@@ -4,11 +4,11 @@ import numpy as np
 import polars as pl
 import pytest
 
-from calib.forecast import search
-from calib.forecast.layouts import island_options
-from calib.forecast.search import search_deployments
+from calib.forecast.search import deployments as search
+from calib.forecast.search.deployments import search_deployments
+from calib.forecast.search.layouts import island_options
 from calib.warehouse.errors import InputError
-from tests.forecast.builders import figures, job_of, outlook_of, predict, runs
+from tests.forecast.builders import figures, job_of, predict, report_of, runs
 
 BATCH, PARAMS = 12, 4e8
 POOLS = {"h100": (2, 7.0), "a100": (2, 2.0)}  # nodes of two GPUs, and each node's price
@@ -103,7 +103,7 @@ def test_a_found_plan_written_as_a_scenario_gives_the_same_figures():
     settings = (each.split("=") for each in best["plan"].partition("(")[2].partition(";")[0].split())
     layout = "".join(f"{key} = {value if value.isdigit() else repr(value)}\n" for key, value in settings)
     again = figures(
-        outlook_of(JOB + failures + pool("h100", best["h100_sxm_nodes"], 7.0) + "[island.layout]\n" + layout)
+        report_of(JOB + failures + pool("h100", best["h100_sxm_nodes"], 7.0) + "[island.layout]\n" + layout)
     )
     assert (again["tokens_per_s"], again["cost_usd"], again["fits"]) == pytest.approx(
         (best["tokens_per_s"], best["cost_usd"], 1)

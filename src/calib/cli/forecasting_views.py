@@ -7,7 +7,7 @@ import polars as pl
 from calib.cli.messages import say
 from calib.cli.options import Format
 from calib.cli.output import DEFAULT_ROWS, cell, emit, print_note
-from calib.forecast.schedule import BOTTLENECKS
+from calib.forecast.step.schedule import BOTTLENECKS
 
 FRONT_ROWS = 10
 LONGEST_IN_A_CELL = 80  # a longer basis becomes a footnote

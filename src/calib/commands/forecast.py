@@ -19,8 +19,8 @@ from calib.warehouse.errors import CalibError, InputError
 
 if TYPE_CHECKING:
     from calib.calibrate.model_set import ModelSet
-    from calib.forecast.forecaster import Forecaster
-    from calib.forecast.job import Job
+    from calib.forecast.correction.forecaster import Forecaster
+    from calib.forecast.scenario.job import Job
 
 log = logging.getLogger("calib")
 
@@ -44,7 +44,7 @@ def forecast(
         return _forecast_table(context, table, options, calibration)
     if scenario is None or table is not None or map or set or decimal or (sweep and trace):
         raise CalibError("Give a scenario, with sweep or trace if you like; or a table, with map, set and decimal.")
-    from calib.forecast.sweep import sweep_batch
+    from calib.forecast.report.sweep import sweep_batch
 
     path = Path(scenario).expanduser()
     job, forecaster = _job(context, path, calibration)
@@ -61,7 +61,7 @@ def search(
     calibration: int | None = None,
 ) -> pl.DataFrame:
     """The front of throughput against cost, from its fastest plan. `plot` draws it in an HTML file."""
-    from calib.forecast.search import search_deployments
+    from calib.forecast.search.deployments import search_deployments
 
     if not 0 < keep <= 1:
         raise CalibError(f"keep is {keep:g}; it is a share of the best throughput, above 0 and at most 1.")
@@ -83,7 +83,7 @@ def search(
 def _forecast_table(
     context: Context, table: PathLike | pl.DataFrame, options: ReadOptions, calibration: int | None
 ) -> pl.DataFrame:
-    from calib.forecast.forecaster import Forecaster
+    from calib.forecast.correction.forecaster import Forecaster
     from calib.ingest.tables import read_runs
     from calib.table_input import as_frame
 
@@ -97,27 +97,27 @@ def _forecast_table(
 def _figures(
     context: Context, path: Path, job: "Job", forecaster: "Forecaster", trace: PathLike | None
 ) -> pl.DataFrame:
-    from calib.forecast.outlook import look_ahead
+    from calib.forecast.report.report import forecast_job
 
-    outlook = look_ahead(job, forecaster)
-    if outlook.figures.is_empty():
+    report = forecast_job(job, forecaster)
+    if report.figures.is_empty():
         raise InputError("no figure follows from it. Start with n_params or preset in [model], and an [[island]].")
     if trace is not None:
-        if outlook.step is None:
-            raise InputError(f"there is no step to draw: {outlook.why_no_step}.")
-        replace_atomically(_output(context, trace, path), msgspec.json.encode(outlook.step.graph().chrome_trace()))
-    for warning in outlook.warnings:
+        if report.step is None:
+            raise InputError(f"there is no step to draw: {report.why_no_step}.")
+        replace_atomically(_output(context, trace, path), msgspec.json.encode(report.step.graph().chrome_trace()))
+    for warning in report.warnings:
         log.warning("%s", warning)
-    if outlook.why_no_step:
-        log.info("The step is not modelled: %s.", outlook.why_no_step)
-    return outlook.figures
+    if report.why_no_step:
+        log.info("The step is not modelled: %s.", report.why_no_step)
+    return report.figures
 
 
 def _job(context: Context, path: Path, calibration: int | None) -> tuple["Job", "Forecaster"]:
-    from calib.forecast.forecaster import Forecaster
-    from calib.forecast.hugging_face import doubt_config, read_config
-    from calib.forecast.job import work_out
-    from calib.forecast.scenario import parse_scenario
+    from calib.forecast.correction.forecaster import Forecaster
+    from calib.forecast.scenario.hugging_face import config_warnings, read_config
+    from calib.forecast.scenario.job import resolve_job
+    from calib.forecast.scenario.schema import parse_scenario
 
     models, catalogue, config = _models_if_any(context, calibration), context.catalogue, None
     with _naming(path):
@@ -126,10 +126,10 @@ def _job(context: Context, path: Path, calibration: int | None) -> tuple["Job", 
             named = path.parent / Path(scenario.model.hf_config).expanduser()
             with _naming(file := named / "config.json" if named.is_dir() else named):
                 config = read_config(text := _read(file))
-            for doubt in doubt_config(text):
-                log.warning("%s: %s", file, doubt)
+            for warning in config_warnings(text):
+                log.warning("%s: %s", file, warning)
         measured = [series.device for series in models.series] if models else []
-        job = work_out(scenario, catalogue, config, measured)
+        job = resolve_job(scenario, catalogue, config, measured)
     return job, Forecaster(models, job.catalogue)
 
 

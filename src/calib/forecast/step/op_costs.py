@@ -11,7 +11,8 @@ from calib.calibrate.model_set import ModelSet
 from calib.calibrate.models import datasheet_us
 from calib.calibrate.prediction.selection import SeriesQuery, closest
 from calib.calibrate.prediction.series import FittedSeries
-from calib.forecast.plans import Floats
+from calib.forecast.scenario.defaults import STAND_INS
+from calib.forecast.step.config_arrays import Floats
 from calib.warehouse.columns import REAL
 from calib.warehouse.devices import Device
 from calib.warehouse.operations import COLLECTIVES, MEMORY_BOUND
@@ -24,14 +25,6 @@ MEMORY_EFFICIENCY = 0.8  # of the datasheet's bandwidth, for kernels that only m
 SECONDS_PER_US = 1e-6
 BYTES_PER_GB = 1e9
 LARGEST_DIMENSION = 2.0**62  # shapes are 64-bit integers
-# The dtypes whose models and peaks serve a precision, in order. In fp8, only the layers' GEMMs are narrow.
-STAND_INS = {
-    "bf16": ("bf16", "fp16"),
-    "fp16": ("fp16", "bf16"),
-    "fp8": ("bf16", "fp16"),
-    "fp32": ("fp32",),
-    "tf32": ("tf32",),
-}
 MEMORY_WORK: dict[MemoryWork, tuple[str, ...]] = {
     "layer": ("elementwise", "norm", "copy", "reduction", "triton"),
     "softmax": ("softmax", "loss"),
@@ -42,12 +35,6 @@ MEMORY_WORK: dict[MemoryWork, tuple[str, ...]] = {
 def uncalibrated(seconds: Floats) -> Cost:
     """A cost that no calibrated model had a part in."""
     return np.stack([seconds, np.zeros_like(seconds)])
-
-
-def peak_tflops(device: Device, precision: str) -> float | None:
-    """The dense peak that a precision is rated against."""
-    dtypes = ("fp8",) if precision == "fp8" else STAND_INS[precision]
-    return next(filter(None, map(device.peak, dtypes)), None)
 
 
 def _labels_of(series: FittedSeries) -> str:

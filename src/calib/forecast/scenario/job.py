@@ -9,19 +9,18 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from calib.forecast.architecture import Architecture
-from calib.forecast.costs import peak_tflops
-from calib.forecast.defaults import (
+from calib.forecast.architecture import PRESETS, Architecture, find_preset
+from calib.forecast.scenario.defaults import (
     DEFAULT_GPUS_PER_NODE,
     LARGEST_COUNT,
     NO_EXPERTS,
     PLAN_COLUMNS,
     SETTLED_BY,
+    peak_tflops,
     resolve_plans,
 )
-from calib.forecast.hugging_face import Experts
-from calib.forecast.presets import PRESETS, find_preset
-from calib.forecast.scenario import Island, Model, Scenario, did_you_mean
+from calib.forecast.scenario.hugging_face import Experts
+from calib.forecast.scenario.schema import Island, Model, Scenario, did_you_mean
 from calib.warehouse.devices import Catalogue, Device
 from calib.warehouse.dtypes import DTYPES, canonical_dtype
 from calib.warehouse.errors import InputError
@@ -36,7 +35,7 @@ _LEAST_SHAPE = ("n_layers", "d_model", "n_heads")
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class ResolvedIsland:
     """An island with its device looked up."""
 
     name: str
@@ -54,7 +53,7 @@ class Job:
 
     scenario: Scenario
     catalogue: Catalogue
-    sites: tuple[Site, ...]
+    sites: tuple[ResolvedIsland, ...]
     settings: Mapping[str, Any]  # what the islands share
     precision: str
     architecture: Architecture | None
@@ -93,7 +92,7 @@ class Job:
         """The FLOPs that MFU counts."""
         return self.n_active_params and FLOPS_PER_PARAM * self.n_active_params + self.attention_flops_per_token
 
-    def peak_flops(self, sites: Sequence[Site]) -> float | None:
+    def peak_flops(self, sites: Sequence[ResolvedIsland]) -> float | None:
         """The dense peak of some islands together, if all of their datasheets give one."""
         peaks = [site.n_gpus * (peak_tflops(site.device, self.precision) or 0) for site in sites]
         return FLOPS_PER_TFLOP * sum(peaks) if peaks and all(peaks) else None
@@ -197,8 +196,10 @@ def _overridden(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, 
     return {**{key: value for key, value in shared.items() if key not in settled}, **own}
 
 
-def _sites(scenario: Scenario, shared: Mapping[str, Any], catalogue: Catalogue) -> tuple[list[Site], Catalogue]:
-    sites: list[Site] = []
+def _sites(
+    scenario: Scenario, shared: Mapping[str, Any], catalogue: Catalogue
+) -> tuple[list[ResolvedIsland], Catalogue]:
+    sites: list[ResolvedIsland] = []
     for island, name in zip(scenario.island, _names(scenario.island, catalogue), strict=True):
         place = f"island {len(sites) + 1}"
         device, catalogue = _with_datasheet(island, catalogue, place)
@@ -208,11 +209,11 @@ def _sites(scenario: Scenario, shared: Mapping[str, Any], catalogue: Catalogue) 
         price = island.usd_per_node_hour if per_gpu is None else per_gpu * gpus_per_node
         own = {**_given(island), **_given(island.layout), "device": device.id, "n_gpus": n_gpus}
         settings = _overridden(shared, own)
-        sites.append(Site(name, device, nodes, gpus_per_node, n_gpus, price, settings))
+        sites.append(ResolvedIsland(name, device, nodes, gpus_per_node, n_gpus, price, settings))
     return sites, catalogue
 
 
-def _batch_tokens(scenario: Scenario, sites: Sequence[Site], catalogue: Catalogue) -> float | None:
+def _batch_tokens(scenario: Scenario, sites: Sequence[ResolvedIsland], catalogue: Catalogue) -> float | None:
     training, sequences = scenario.training, scenario.training.global_batch
     if sequences is None and training.grad_accum and sites:
         implied = resolve_plans(_frame([site.settings for site in sites]), catalogue)["global_batch"]
@@ -234,13 +235,13 @@ def _batch_tokens(scenario: Scenario, sites: Sequence[Site], catalogue: Catalogu
     return tokens
 
 
-def _check_known(site: Site, catalogue: Catalogue, measured: Collection[str]) -> None:
+def _check_known(site: ResolvedIsland, catalogue: Catalogue, measured: Collection[str]) -> None:
     if site.device.id not in catalogue.devices and site.device.id not in measured:
         advice = did_you_mean(site.device.id, [*catalogue.devices, *sorted(set(measured) - catalogue.devices.keys())])
         raise InputError(f"there is no GPU {site.device.name!r}. {advice} For a new one, add [island.datasheet].")
 
 
-def work_out(
+def resolve_job(
     scenario: Scenario,
     catalogue: Catalogue,
     config: Architecture | Experts | None = None,

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib.forecast.parts import Parts, Transfer
-from calib.forecast.plans import Floats, Plans
+from calib.forecast.step.config_arrays import Floats, PlanArrays
+from calib.forecast.step.layer_costs import Parts, Transfer
 
 # What whole runs may correct, with the width of each normal prior. All but the last are logarithms of scales.
 PRIOR_WIDTHS = {
@@ -34,7 +34,7 @@ BOTTLENECKS = {
 }
 
 
-def soft_max(first: Floats, second: Floats) -> Floats:
+def overlapped_time(first: Floats, second: Floats) -> Floats:
     """The fourth-power norm: the time of two things that run side by side, and sometimes wait for each other."""
     return np.asarray(np.sqrt(np.sqrt((first**2) ** 2 + (second**2) ** 2)))  # much quicker than general powers
 
@@ -55,13 +55,13 @@ class Pass:
     @property
     def launched(self) -> Floats:
         """That work, with its waits for the host."""
-        return soft_max(self.busy, self.launch)
+        return overlapped_time(self.busy, self.launch)
 
     @property
     def total(self) -> Floats:
         """The whole pass, with FSDP's traffic beside it."""
         launched = self.launched
-        return soft_max(launched, self.fsdp) + OVERLAP_PENALTY * np.minimum(launched, self.fsdp)
+        return overlapped_time(launched, self.fsdp) + OVERLAP_PENALTY * np.minimum(launched, self.fsdp)
 
     def critical_path(self) -> dict[str, Floats]:
         """The pass by part. Of two things that run side by side, only the longer is on the path."""
@@ -79,7 +79,7 @@ class Pass:
 class Schedule:
     """The corrected times of a step's parts, in seconds, and how they add up."""
 
-    plans: Plans
+    plans: PlanArrays
     forward: Pass
     backward: Pass
     head_forward: Floats
@@ -143,7 +143,7 @@ class Schedule:
         return parts
 
 
-def schedule(plans: Plans, parts: Parts, theta: Floats = UNCORRECTED) -> Schedule:
+def schedule(plans: PlanArrays, parts: Parts, theta: Floats = UNCORRECTED) -> Schedule:
     """Lay out plans' parts under a correction. Several corrections, as rows of `theta`, give a row of times each."""
     logs = dict(zip(PRIOR_WIDTHS, np.moveaxis(theta, -1, 0)[..., None], strict=True))
     whole = np.exp(logs["step"])

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from calib.forecast import diloco
-from calib.forecast.forecaster import Forecast, Forecaster
-from calib.forecast.job import Job, Site
-from calib.forecast.shares import Lines, shortest_steps, staircase
-from calib.forecast.step_graph import add_step
+from calib.forecast.correction.forecaster import Forecast, Forecaster
+from calib.forecast.report.batch_split import StepLines, shortest_steps, staircase
+from calib.forecast.scenario.job import Job, ResolvedIsland
+from calib.forecast.step import diloco
+from calib.forecast.step.graph import add_step
 from calib.timeline.graph import Graph
 from calib.warehouse.errors import CalibError, InputError
 
@@ -26,7 +26,7 @@ class UncostedError(CalibError):
 class IslandStep:
     """One island's step, as a forecast of one plan."""
 
-    site: Site
+    site: ResolvedIsland
     forecast: Forecast
     share: float  # of the batch
 
@@ -85,7 +85,7 @@ def exchange_s(job: Job) -> float:
     return diloco.exchange_s(settings, job.n_params or 0, max(1, len(job.sites))).item() if settings else 0.0
 
 
-def checked_plan(job: Job, site: Site, changes: Mapping[str, Any] | None = None) -> pl.DataFrame:
+def checked_plan(job: Job, site: ResolvedIsland, changes: Mapping[str, Any] | None = None) -> pl.DataFrame:
     """An island's resolved row. A layout that doesn't work out is an error."""
     plan = job.plans([{**site.settings, **(changes or {})}])
     if fault := plan["fault"].item():
@@ -93,14 +93,14 @@ def checked_plan(job: Job, site: Site, changes: Mapping[str, Any] | None = None)
     return plan
 
 
-def lines_of(forecast: Forecast) -> Lines:
+def lines_of(forecast: Forecast) -> StepLines:
     """The step times of a forecast's plans for any number of micro-batches."""
     plans, (each_s, once_s) = forecast.costed.plans, forecast.schedule.line()
     fewest = np.where(plans.pp_interleave > 1, plans.pp, 1.0)
-    return Lines(each_s=each_s, once_s=once_s, sequences=plans.dp * plans.micro_batch, fewest=fewest)
+    return StepLines(each_s=each_s, once_s=once_s, sequences=plans.dp * plans.micro_batch, fewest=fewest)
 
 
-def _forecast(job: Job, site: Site, forecaster: Forecaster, changes: Mapping[str, Any]) -> Forecast:
+def _forecast(job: Job, site: ResolvedIsland, forecaster: Forecaster, changes: Mapping[str, Any]) -> Forecast:
     forecasts, refused = forecaster.forecast(checked_plan(job, site, changes))
     if not forecasts:
         raise UncostedError(refused["refusal"].item())

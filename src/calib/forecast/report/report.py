@@ -6,33 +6,33 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from calib.forecast import diloco
-from calib.forecast.doubts import doubt_batch, doubt_inputs, doubt_runs
-from calib.forecast.figures import SECONDS_PER_HOUR, Figure, Finding, as_frame
-from calib.forecast.footprint import footprint_figures
-from calib.forecast.forecaster import Forecaster
-from calib.forecast.job import Job
-from calib.forecast.pace import (
-    Pace,
+from calib.forecast.correction.forecaster import Forecaster
+from calib.forecast.report.footprint import footprint_figures
+from calib.forecast.report.job_step import JobStep, UncostedError, checked_plan, exchange_s, model_step
+from calib.forecast.report.metrics import SECONDS_PER_HOUR, Figure, Finding, as_frame
+from calib.forecast.report.reliability import reliability_figures
+from calib.forecast.report.throughput import (
+    Throughput,
     bill_figures,
-    doubt_measurement,
-    envelope_pace,
+    envelope_throughput,
     island_figures,
-    measured_pace,
-    modelled_pace,
+    measured_throughput,
+    measurement_warnings,
+    modelled_throughput,
     step_figures,
     throughput_figures,
     with_stalls,
 )
-from calib.forecast.reliability import reliability_figures
-from calib.forecast.steps import JobStep, UncostedError, checked_plan, exchange_s, model_step
+from calib.forecast.report.warnings import batch_warnings, correction_warnings, input_warnings
+from calib.forecast.scenario.job import Job
+from calib.forecast.step import diloco
 from calib.warehouse.errors import InputError
 
 STALL_WORTH_A_WARNING = 0.01  # of the stride
 
 
 @dataclass(frozen=True, slots=True)
-class Outlook:
+class Report:
     """A scenario's figures and warnings, and its modelled step or the reason why it has none."""
 
     figures: pl.DataFrame
@@ -49,7 +49,7 @@ def check_islands(job: Job) -> None:
         checked_plan(job, site)
 
 
-def look_ahead(job: Job, forecaster: Forecaster) -> Outlook:
+def forecast_job(job: Job, forecaster: Forecaster) -> Report:
     """Forecast a job."""
     check_islands(job)
     step, why_not = None, job.why_no_step()
@@ -58,49 +58,49 @@ def look_ahead(job: Job, forecaster: Forecaster) -> Outlook:
             step = model_step(job, forecaster, job.sequences)
         except UncostedError as error:
             why_not = str(error)
-    doubts = [*doubt_inputs(job), *((*doubt_batch(step), *doubt_runs(step)) if step else ())]
-    findings = [*doubts, *_findings(job, step, why_not)]
+    warnings = [*input_warnings(job), *((*batch_warnings(step), *correction_warnings(step)) if step else ())]
+    findings = [*warnings, *_findings(job, step, why_not)]
     figures = as_frame(each for each in findings if isinstance(each, Figure) and math.isfinite(each.value))
-    return Outlook(figures, tuple(each for each in findings if isinstance(each, str)), step, why_not)
+    return Report(figures, tuple(each for each in findings if isinstance(each, str)), step, why_not)
 
 
 def _findings(job: Job, step: JobStep | None, why_no_step: str | None) -> Iterator[Finding]:
-    measured, envelope = measured_pace(job), envelope_pace(job)
-    modelled = modelled_pace(step, job.batch_tokens) if step and job.batch_tokens else None
-    pace = measured or modelled
-    if pace:
-        yield from _pace_figures(job, pace, step)
+    measured, envelope = measured_throughput(job), envelope_throughput(job)
+    modelled = modelled_throughput(step, job.batch_tokens) if step and job.batch_tokens else None
+    speed = measured or modelled
+    if speed:
+        yield from _speed_figures(job, speed, step)
     if measured:
-        yield from doubt_measurement(job, measured)
+        yield from measurement_warnings(job, measured)
     if step and modelled:
         if measured:
             yield modelled.figure("modelled_step_time_s", step.seconds, "s", modelled.basis)
         yield from step_figures(step)
-    if best := pace or (envelope and with_stalls(job, envelope)):
+    if best := speed or (envelope and with_stalls(job, envelope)):
         yield from bill_figures(job, best)
     yield from reliability_figures(job)
     if job.scenario.diloco:
         yield from _diloco_figures(job, step, envelope)
     yield from _envelope_figures(job, envelope, why_no_step)
     yield from footprint_figures(job, step)
-    if step and pace and len(step.islands) > 1:
+    if step and speed and len(step.islands) > 1:
         for island in step.islands:
-            yield from island_figures(job, island, pace)
+            yield from island_figures(job, island, speed)
 
 
-def _pace_figures(job: Job, pace: Pace, step: JobStep | None) -> Iterator[Figure]:
+def _speed_figures(job: Job, speed: Throughput, step: JobStep | None) -> Iterator[Figure]:
     if job.batch_tokens:
-        yield pace.figure("step_time_s", job.batch_tokens / pace.tokens_per_s, "s", pace.basis)
+        yield speed.figure("step_time_s", job.batch_tokens / speed.tokens_per_s, "s", speed.basis)
     by_size = [(site, site.n_gpus / job.n_gpus) for site in job.sites]
     yield from throughput_figures(
-        job, pace, [(each.site, each.share) for each in step.islands] if step else by_size, None
+        job, speed, [(each.site, each.share) for each in step.islands] if step else by_size, None
     )
     if tokens := job.scenario.training.tokens:
-        hours = tokens / pace.tokens_per_s / SECONDS_PER_HOUR
-        yield pace.figure("runtime_h", hours, "h", "tokens / tokens_per_s, with no failures")
+        hours = tokens / speed.tokens_per_s / SECONDS_PER_HOUR
+        yield speed.figure("runtime_h", hours, "h", "tokens / tokens_per_s, with no failures")
 
 
-def _envelope_figures(job: Job, envelope: Pace | None, why_no_step: str | None) -> Iterator[Figure]:
+def _envelope_figures(job: Job, envelope: Throughput | None, why_no_step: str | None) -> Iterator[Figure]:
     tokens, flops = job.scenario.training.tokens, job.flops_per_token
     if tokens and flops:
         basis = "(6·N + 12·L·d·s)·D" if job.attention_flops_per_token else "6·N·D"
@@ -114,7 +114,7 @@ def _envelope_figures(job: Job, envelope: Pace | None, why_no_step: str | None) 
         yield envelope.figure("envelope_gpu_hours", hours * job.n_gpus, "GPU-h", "envelope_runtime_h × GPUs")
 
 
-def _diloco_figures(job: Job, step: JobStep | None, envelope: Pace | None) -> Iterator[Finding]:
+def _diloco_figures(job: Job, step: JobStep | None, envelope: Throughput | None) -> Iterator[Finding]:
     settings = job.scenario.diloco
     if settings is None or len(job.sites) == 1:
         yield "[diloco] has no effect on one island."

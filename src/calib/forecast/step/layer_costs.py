@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib.forecast.costs import Cost, OperationCosts, uncalibrated
-from calib.forecast.plans import Floats, Plans
+from calib.forecast.step.config_arrays import Floats, PlanArrays
+from calib.forecast.step.op_costs import Cost, OperationCosts, uncalibrated
 from calib.warehouse.operations import ATTENTION_BACKWARD_FLOPS
 
 LINK_EFFICIENCY = 0.8  # of a link's or a network's line rate
@@ -66,7 +66,7 @@ class Parts:
     launches: bool  # whether a host launches the work; on a CPU the operations' times hold that already
 
 
-def cost_parts(plans: Plans, costs: OperationCosts) -> Parts:
+def cost_parts(plans: PlanArrays, costs: OperationCosts) -> Parts:
     """Cost the parts of plans that share a device, a precision and a calibration."""
     gemms, head = _gemms(plans, costs)
     rank_params = plans.stage_layers * plans.layer_params + plans.embedding_params
@@ -107,7 +107,7 @@ def _stack(arrays: Iterable[Floats]) -> Floats:
     return np.stack(np.broadcast_arrays(*arrays))
 
 
-def _gemms(plans: Plans, costs: OperationCosts) -> tuple[tuple[Cost, Cost], tuple[Cost, Cost]]:
+def _gemms(plans: PlanArrays, costs: OperationCosts) -> tuple[tuple[Cost, Cost], tuple[Cost, Cost]]:
     """The layer's GEMMs and the head's. Backward, each gives the gradients of its input and of its weights."""
     outputs, inputs = plans.layer_matrices
     n, k, tokens = np.vstack([outputs, plans.rank_vocabulary]), np.vstack([inputs, plans.d_model]), plans.tokens
@@ -118,7 +118,7 @@ def _gemms(plans: Plans, costs: OperationCosts) -> tuple[tuple[Cost, Cost], tupl
     return layer, (forward[:, -1], backward[:, -1])
 
 
-def _attention(plans: Plans, costs: OperationCosts) -> tuple[Cost, Cost]:
+def _attention(plans: PlanArrays, costs: OperationCosts) -> tuple[Cost, Cost]:
     heads, length, size = plans.n_heads / plans.tp, plans.seq_len, plans.head_dim
     shape = {
         "batch": plans.micro_batch * ~plans.unfused,
@@ -139,14 +139,16 @@ def _attention(plans: Plans, costs: OperationCosts) -> tuple[Cost, Cost]:
     return (forward + products + scores[0]) / plans.cp, (backward + 2 * products + scores[1]) / plans.cp
 
 
-def _layer_traffic(plans: Plans) -> Floats:
+def _layer_traffic(plans: PlanArrays) -> Floats:
     residual = plans.d_model / np.where(plans.sequence_parallel, plans.tp, 1.0)
     split = (plans.d_ff * np.where(plans.gated, GATED_WIDTHS, 1.0) + ATTENTION_WIDTHS * plans.d_model) / plans.tp
     per_token = RESIDUAL_BYTES * residual + SPLIT_BYTES * split
     return np.asarray(plans.tokens * per_token * plans.element_bytes / BASE_ELEMENT_BYTES)
 
 
-def _collective(op: str, size: Floats, ranks: Floats, room: Floats, plans: Plans, costs: OperationCosts) -> Transfer:
+def _collective(
+    op: str, size: Floats, ranks: Floats, room: Floats, plans: PlanArrays, costs: OperationCosts
+) -> Transfer:
     """A ring collective of `size` bytes among `ranks`, of which a node has room for `room`."""
     on_node = np.minimum(ranks, room)
     nodes = np.ceil(ranks / on_node)
@@ -162,7 +164,7 @@ def _collective(op: str, size: Floats, ranks: Floats, room: Floats, plans: Plans
     return Transfer(costs.inside_node(op, size, on_node), uncalibrated(across_s))
 
 
-def _send(size: Floats, lanes: Floats | float, plans: Plans, costs: OperationCosts) -> Transfer:
+def _send(size: Floats, lanes: Floats | float, plans: PlanArrays, costs: OperationCosts) -> Transfer:
     """A send between pipeline stages. Between nodes it is split over the network ports of `lanes` ranks."""
     sent, spans = (plans.pp > 1) & (size > 0), plans.n_gpus > plans.gpus_per_node
     inside, across = sent & ~spans, sent & spans
@@ -174,7 +176,7 @@ def _send(size: Floats, lanes: Floats | float, plans: Plans, costs: OperationCos
     )
 
 
-def calibrated_share(plans: Plans, parts: Parts) -> Floats:
+def calibrated_share(plans: PlanArrays, parts: Parts) -> Floats:
     """The share of a step's operation time, overlapped or not, that comes from calibrated models."""
     attention = parts.attention[0]
     forward = parts.gemms[0] + attention + parts.memory_bound[0] + 2 * parts.tp_all_reduce.slower_leg

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calib.forecast.parts import BYTES_PER_GBIT
-from calib.forecast.plans import Floats
-from calib.forecast.scenario import Diloco
-from calib.forecast.schedule import Schedule
-from calib.forecast.step_graph import add_step
+from calib.forecast.scenario.schema import Diloco
+from calib.forecast.step.config_arrays import Floats
+from calib.forecast.step.graph import add_step
+from calib.forecast.step.layer_costs import BYTES_PER_GBIT
+from calib.forecast.step.schedule import Schedule
 from calib.timeline.graph import After, Graph
 
 MS_PER_S = 1e3

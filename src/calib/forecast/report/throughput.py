@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from calib.forecast import diloco
-from calib.forecast.figures import SECONDS_PER_HOUR, Evidence, Figure, Finding, weakest
-from calib.forecast.job import PASSES, Job, Site
-from calib.forecast.reliability import overhead
-from calib.forecast.steps import IslandStep, JobStep, exchange_s
+from calib.forecast.report.job_step import IslandStep, JobStep, exchange_s
+from calib.forecast.report.metrics import SECONDS_PER_HOUR, Evidence, Figure, Finding, weakest
+from calib.forecast.report.reliability import overhead
+from calib.forecast.scenario.job import PASSES, Job, ResolvedIsland
+from calib.forecast.step import diloco
 
 BEST_PLAUSIBLE_MFU = 0.75  # above any published run of a dense transformer in 16 bits
 LEAST_PLAUSIBLE_MFU = 0.01
@@ -16,7 +16,7 @@ BILLING = "whole nodes × price × wall_clock_h"
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class Throughput:
     """Tokens a second, and the evidence for them."""
 
     tokens_per_s: float
@@ -30,7 +30,7 @@ class Pace:
         return Figure(name, value, unit, self.evidence, basis, self.spread, island)
 
 
-def measured_pace(job: Job) -> Pace | None:
+def measured_throughput(job: Job) -> Throughput | None:
     """The pace that `[measured]` gives."""
     measured = job.scenario.measured
     rates = {
@@ -38,10 +38,10 @@ def measured_pace(job: Job) -> Pace | None:
         "tokens_per_s_per_gpu": (measured.tokens_per_s_per_gpu or 0) * job.n_gpus,
         "step_time_s": measured.step_time_s and (job.batch_tokens or 0) / measured.step_time_s,
     }
-    return next((Pace(rate, "measured", f"[measured] {key}") for key, rate in rates.items() if rate), None)
+    return next((Throughput(rate, "measured", f"[measured] {key}") for key, rate in rates.items() if rate), None)
 
 
-def envelope_pace(job: Job) -> Pace | None:
+def envelope_throughput(job: Job) -> Throughput | None:
     """The pace of the datasheets' peaks, at the assumed efficiencies."""
     peak, flops, assumed = job.peak_flops(job.sites), job.flops_per_token, job.scenario.assumed
     if not (peak and flops):
@@ -50,30 +50,32 @@ def envelope_pace(job: Job) -> Pace | None:
         f"FLOPs / (GPUs × dense {job.precision} peak × mfu {assumed.mfu:g} × scaling {assumed.scaling_efficiency:g}); "
         "not a forecast"
     )
-    return Pace(peak * assumed.mfu * assumed.scaling_efficiency / flops, "bound", basis)
+    return Throughput(peak * assumed.mfu * assumed.scaling_efficiency / flops, "bound", basis)
 
 
-def with_stalls(job: Job, pace: Pace) -> Pace:
+def with_stalls(job: Job, speed: Throughput) -> Throughput:
     """The pace of inner steps, slowed by DiLoCo's stalls."""
     if not (job.scenario.diloco and job.batch_tokens):
-        return pace
-    step_s = diloco.mean_step_s(job.scenario.diloco, exchange_s(job), job.batch_tokens / pace.tokens_per_s).item()
-    return replace(pace, tokens_per_s=job.batch_tokens / step_s)
+        return speed
+    step_s = diloco.mean_step_s(job.scenario.diloco, exchange_s(job), job.batch_tokens / speed.tokens_per_s).item()
+    return replace(speed, tokens_per_s=job.batch_tokens / step_s)
 
 
 def _basis(island: IslandStep) -> str:
     return str(island.forecast.table()["basis"].item())
 
 
-def modelled_pace(step: JobStep, batch_tokens: float) -> Pace:
+def modelled_throughput(step: JobStep, batch_tokens: float) -> Throughput:
     """The pace of the execution graph."""
-    caveats = dict.fromkeys(each.forecast.lesson.in_full for each in step.islands if each.forecast.lesson.caveat)
+    caveats = dict.fromkeys(
+        each.forecast.correction.in_full for each in step.islands if each.forecast.correction.caveat
+    )
     several = f"the slowest island, {step.slowest.site.name}, and its share of the stall"
     basis = several if len(step.islands) > 1 else f"critical path; {_basis(step.slowest)}"
-    return Pace(batch_tokens / step.seconds, "estimate", basis, step.spread, "; ".join(caveats) or None)
+    return Throughput(batch_tokens / step.seconds, "estimate", basis, step.spread, "; ".join(caveats) or None)
 
 
-def _recomputed_flops(job: Job, site: Site) -> float:
+def _recomputed_flops(job: Job, site: ResolvedIsland) -> float:
     """A token's FLOPs that are done twice."""
     recompute = job.plans([site.settings])["recompute"].item()
     return {"none": 0.0, "selective": job.attention_flops_per_token, "full": job.flops_per_token or 0}[
@@ -82,32 +84,32 @@ def _recomputed_flops(job: Job, site: Site) -> float:
 
 
 def throughput_figures(
-    job: Job, pace: Pace, shares: Sequence[tuple[Site, float]], island: str | None
+    job: Job, speed: Throughput, shares: Sequence[tuple[ResolvedIsland, float]], island: str | None
 ) -> Iterator[Figure]:
     """The rates of some islands, given each one's share of the job's tokens."""
     sites = [site for site, _ in shares]
-    rate = pace.tokens_per_s * (sum(share for _, share in shares) if shares else 1.0)
-    source = "[measured]" if pace.evidence == "measured" else "batch tokens / step_time_s"
-    yield pace.figure("tokens_per_s", rate, "tokens/s", f"{source} × batch_share" if island else source, island)
+    rate = speed.tokens_per_s * (sum(share for _, share in shares) if shares else 1.0)
+    source = "[measured]" if speed.evidence == "measured" else "batch tokens / step_time_s"
+    yield speed.figure("tokens_per_s", rate, "tokens/s", f"{source} × batch_share" if island else source, island)
     if sites:
         gpus = sum(site.n_gpus for site in sites)
-        yield pace.figure("tokens_per_s_per_gpu", rate / gpus, "tokens/s", f"over {gpus:,} GPUs", island)
+        yield speed.figure("tokens_per_s_per_gpu", rate / gpus, "tokens/s", f"over {gpus:,} GPUs", island)
     peak, flops = job.peak_flops(sites), job.flops_per_token
     if peak and flops:
-        again = pace.tokens_per_s * sum(share * _recomputed_flops(job, site) for site, share in shares)
-        yield pace.figure(
+        again = speed.tokens_per_s * sum(share * _recomputed_flops(job, site) for site, share in shares)
+        yield speed.figure(
             "mfu", rate * flops / peak, "fraction", f"training FLOPs / dense {job.precision} peak", island
         )
-        yield pace.figure("hfu", (rate * flops + again) / peak, "fraction", "as mfu, with recomputation", island)
+        yield speed.figure("hfu", (rate * flops + again) / peak, "fraction", "as mfu, with recomputation", island)
 
 
-def doubt_measurement(job: Job, pace: Pace) -> Iterator[str]:
+def measurement_warnings(job: Job, speed: Throughput) -> Iterator[str]:
     """A warning if the measured pace is one that the hardware makes unlikely."""
     peak, flops = job.peak_flops(job.sites), job.flops_per_token
-    if peak and flops and not LEAST_PLAUSIBLE_MFU <= (mfu := pace.tokens_per_s * flops / peak) <= BEST_PLAUSIBLE_MFU:
+    if peak and flops and not LEAST_PLAUSIBLE_MFU <= (mfu := speed.tokens_per_s * flops / peak) <= BEST_PLAUSIBLE_MFU:
         verdict = "implausible, and beyond the hardware" if mfu > 1 else "implausible"
         yield (
-            f"{pace.basis} implies {mfu:.1%} MFU, which is {verdict}. Check n_params and the GPUs, and that "
+            f"{speed.basis} implies {mfu:.1%} MFU, which is {verdict}. Check n_params and the GPUs, and that "
             "tokens_per_s is the whole job's."
         )
 
@@ -123,13 +125,13 @@ def step_figures(step: JobStep) -> Iterator[Figure]:
         yield _calibrated_share(step.slowest, None)
 
 
-def island_figures(job: Job, island: IslandStep, pace: Pace) -> Iterator[Figure]:
+def island_figures(job: Job, island: IslandStep, speed: Throughput) -> Iterator[Figure]:
     """One of several islands' share, inner step and rates."""
     name, forecast = island.site.name, island.forecast
     yield Figure("batch_share", island.share, "fraction", "estimate", "by speed, in whole micro-batches", island=name)
     basis = f"inner step; {_basis(island)}"
     yield Figure("step_time_s", island.seconds, "s", "estimate", basis, forecast.spread.item(), name)
-    shared = replace(pace, evidence=weakest(pace.evidence, "estimate"))
+    shared = replace(speed, evidence=weakest(speed.evidence, "estimate"))
     yield from throughput_figures(job, shared, [(island.site, island.share)], name)
     yield _bottleneck({kind: seconds.item() for kind, seconds in forecast.by_bottleneck().items()}, name)
     yield _calibrated_share(island, name)
@@ -145,22 +147,22 @@ def _calibrated_share(island: IslandStep, name: str | None) -> Figure:
     return Figure("calibrated_share", share, "fraction", "estimate", basis, island=name)
 
 
-def usd_per_hour(sites: Sequence[Site]) -> float | None:
+def usd_per_hour(sites: Sequence[ResolvedIsland]) -> float | None:
     """The price of all nodes, if every island has one."""
     prices = [site.nodes * site.usd_per_node_hour for site in sites if site.usd_per_node_hour is not None]
     return sum(prices) if sites and len(prices) == len(sites) else None
 
 
-def bill_figures(job: Job, pace: Pace) -> Iterator[Finding]:
+def bill_figures(job: Job, speed: Throughput) -> Iterator[Finding]:
     """The wall clock and the cost of the whole run."""
     tokens, failures, price = job.scenario.training.tokens, overhead(job, job.n_gpus), usd_per_hour(job.sites)
     if not tokens or math.isinf(failures.factor):
         return
-    hours = tokens / pace.tokens_per_s / SECONDS_PER_HOUR * failures.factor
-    billed = replace(pace, evidence=weakest(pace.evidence, failures.evidence))
-    runtime = "the envelope's runtime" if pace.evidence == "bound" else "runtime_h"
+    hours = tokens / speed.tokens_per_s / SECONDS_PER_HOUR * failures.factor
+    billed = replace(speed, evidence=weakest(speed.evidence, failures.evidence))
+    runtime = "the envelope's runtime" if speed.evidence == "bound" else "runtime_h"
     yield billed.figure("wall_clock_h", hours, "h", f"{runtime} {failures.basis}")
     if price is not None:
-        yield billed.figure("cost_usd", hours * price, "USD", "; ".join(filter(None, (BILLING, pace.caveat))))
+        yield billed.figure("cost_usd", hours * price, "USD", "; ".join(filter(None, (BILLING, speed.caveat))))
     elif any(site.usd_per_node_hour is not None for site in job.sites):
         yield "There is no cost, because not every island has a price."

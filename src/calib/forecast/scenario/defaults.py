@@ -22,6 +22,14 @@ LAST_200_GBIT_YEAR = 2021  # a DGX A100 has 200 Gb/s for each GPU, and a DGX H10
 OLD_NETWORK_GBIT, NEW_NETWORK_GBIT = 200.0, 400.0
 
 PRECISIONS = ("bf16", "fp16", "fp8", "fp32", "tf32")
+# The dtypes whose models and peaks serve a precision, in order. In fp8, only the layers' GEMMs are narrow.
+STAND_INS = {
+    "bf16": ("bf16", "fp16"),
+    "fp16": ("fp16", "bf16"),
+    "fp8": ("bf16", "fp16"),
+    "fp32": ("fp32",),
+    "tf32": ("tf32",),
+}
 ZERO_STAGES = dict(enumerate(("none", "zero1", "shard_grad_op", "full_shard")))
 # A setting, and another key that settles the same thing.
 SETTLED_BY = {"sharding": "zero_stage", "pp_interleave": "pp_schedule"}
@@ -59,6 +67,12 @@ NO_EXPERTS = "a mixture of experts isn't modelled"
 def ceil_div(numerator: pl.Expr, denominator: pl.Expr) -> pl.Expr:
     """Whole division, rounded up."""
     return (numerator + denominator - 1) // denominator
+
+
+def peak_tflops(device: Device, precision: str) -> float | None:
+    """The dense peak that a precision is rated against."""
+    dtypes = ("fp8",) if precision == "fp8" else STAND_INS[precision]
+    return next(filter(None, map(device.peak, dtypes)), None)
 
 
 def default_network_gbit(device: Device) -> float:

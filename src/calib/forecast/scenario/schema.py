@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from calib.forecast.defaults import LARGEST_COUNT
+from calib.forecast.scenario.defaults import LARGEST_COUNT
 from calib.warehouse.devices import Device
 from calib.warehouse.errors import InputError
 

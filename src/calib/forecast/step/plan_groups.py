@@ -7,10 +7,11 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.model_set import ModelSet
-from calib.forecast.costs import OperationCosts, peak_tflops
-from calib.forecast.parts import Parts, cost_parts
-from calib.forecast.plans import Floats, Plans
-from calib.forecast.schedule import schedule
+from calib.forecast.scenario.defaults import peak_tflops
+from calib.forecast.step.config_arrays import Floats, PlanArrays
+from calib.forecast.step.layer_costs import Parts, cost_parts
+from calib.forecast.step.op_costs import OperationCosts
+from calib.forecast.step.schedule import schedule
 from calib.warehouse.columns import TEXT
 from calib.warehouse.devices import Catalogue
 
@@ -18,11 +19,11 @@ GROUP = ("device", "precision", "cluster", "framework")
 
 
 @dataclass(frozen=True, slots=True)
-class Costed:
+class PlanGroup:
     """Plans of one device, precision, cluster and framework, with the costs of their parts."""
 
     rows: pl.DataFrame
-    plans: Plans
+    plans: PlanArrays
     parts: Parts
     costs: OperationCosts
 
@@ -31,26 +32,30 @@ class Costed:
         return np.log(schedule(self.plans, self.parts, theta).step)
 
 
-def cost_plans(plans: pl.DataFrame, models: ModelSet | None, catalogue: Catalogue) -> tuple[list[Costed], pl.DataFrame]:
+def cost_plans(
+    plans: pl.DataFrame, models: ModelSet | None, catalogue: Catalogue
+) -> tuple[list[PlanGroup], pl.DataFrame]:
     """The resolved plans that can be costed, in groups, and the others, each with its `refusal`."""
     costed, refused = [], [plans.filter(pl.col("refusal").is_not_null())]
     for rows in plans.filter(pl.col("refusal").is_null()).partition_by(GROUP):
         for result in _cost_group(rows, models, catalogue):
-            (costed.append(result) if isinstance(result, Costed) else refused.append(result))
+            (costed.append(result) if isinstance(result, PlanGroup) else refused.append(result))
     return costed, pl.concat(refused)
 
 
-def _cost_group(rows: pl.DataFrame, models: ModelSet | None, catalogue: Catalogue) -> Iterator[Costed | pl.DataFrame]:
+def _cost_group(
+    rows: pl.DataFrame, models: ModelSet | None, catalogue: Catalogue
+) -> Iterator[PlanGroup | pl.DataFrame]:
     name, precision, cluster, framework = rows.select(GROUP).row(0)
     device = catalogue.resolve(name)
     if precision == "fp8" and device.peak_tflops and not peak_tflops(device, precision):
         yield rows.with_columns(refusal=pl.lit(f"{device.name} has no fp8 arithmetic", TEXT))
         return
-    plans, costs = Plans.of(rows), OperationCosts(device, precision, models, cluster, framework)
+    plans, costs = PlanArrays.of(rows), OperationCosts(device, precision, models, cluster, framework)
     parts = cost_parts(plans, costs)
     known = np.isfinite(schedule(plans, parts).step)
     if known.all():
-        yield Costed(rows, plans, parts, costs)
+        yield PlanGroup(rows, plans, parts, costs)
         return
     yield rows.filter(~known).with_columns(refusal=pl.lit(costs.what_is_missing(), TEXT))
     if known.any():

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from calib.forecast.costs import BYTES_PER_GB
-from calib.forecast.figures import SECONDS_PER_HOUR, Evidence, Figure, Finding
-from calib.forecast.job import Job
+from calib.forecast.report.metrics import SECONDS_PER_HOUR, Evidence, Figure, Finding
+from calib.forecast.scenario.job import Job
+from calib.forecast.step.op_costs import BYTES_PER_GB
 
 HOURS_PER_DAY = 24
 FIRST_ORDER_GOODPUT = 0.75  # below this, failures during saves and restarts matter, and the formula ignores them

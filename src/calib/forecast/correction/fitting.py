@@ -10,11 +10,11 @@ import polars as pl
 
 from calib.calibrate.accuracy import CROSS_VALIDATION_WIDENING, Accuracy, summarise
 from calib.calibrate.model_set import ModelSet
-from calib.forecast.costing import Costed, cost_plans
-from calib.forecast.defaults import PLAN_KEY, resolve_plans
-from calib.forecast.plans import Floats
-from calib.forecast.posterior import Posterior, architecture_weights, fit_posterior, interval_quantile
-from calib.forecast.schedule import PRIOR_WIDTHS
+from calib.forecast.correction.posterior import Posterior, architecture_weights, fit_posterior, interval_quantile
+from calib.forecast.scenario.defaults import PLAN_KEY, resolve_plans
+from calib.forecast.step.config_arrays import Floats
+from calib.forecast.step.plan_groups import PlanGroup, cost_plans
+from calib.forecast.step.schedule import PRIOR_WIDTHS
 from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
 from calib.warehouse.devices import Catalogue, Positive
 from calib.warehouse.errors import CalibError
@@ -75,7 +75,7 @@ class Correction(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Learnt:
+class FittedCorrections:
     """Corrections as plain JSON values, their rows of the accuracy report, and what was passed over."""
 
     corrections: list[dict[str, Any]]
@@ -133,10 +133,12 @@ def measured_step_s() -> pl.Expr:
     )
 
 
-def learn_corrections(runs: pl.DataFrame, models: ModelSet | None, catalogue: Catalogue, *, seed: int = 0) -> Learnt:
+def learn_corrections(
+    runs: pl.DataFrame, models: ModelSet | None, catalogue: Catalogue, *, seed: int = 0
+) -> FittedCorrections:
     """Fit the step model to a run table. Runs that it can't use are passed over, and `notes` says why."""
     if runs.is_empty():
-        return Learnt([], pl.DataFrame(schema=REPORT_COLUMNS), ())
+        return FittedCorrections([], pl.DataFrame(schema=REPORT_COLUMNS), ())
     costed, refused = cost_plans(_usable(resolve_plans(runs, catalogue)), models, catalogue)
     corrections, report = [], []
     notes: list[str] = []
@@ -148,10 +150,12 @@ def learn_corrections(runs: pl.DataFrame, models: ModelSet | None, catalogue: Ca
                 corrections.append(correction)
                 if len(labels) == 1:
                     report.append(scored)
-                    notes += _doubt_mixture(correction, runs[sample.runs["row"]])
+                    notes += _mixture_warnings(correction, runs[sample.runs["row"]])
     corrections.sort(key=lambda each: (each.device, repr(each.labels)))
     table = pl.DataFrame(report, REPORT_COLUMNS).sort(SERIES)
-    return Learnt(msgspec.json.decode(msgspec.json.encode(corrections)), table, (*_notes(refused), *sorted(notes)))
+    return FittedCorrections(
+        msgspec.json.decode(msgspec.json.encode(corrections)), table, (*_notes(refused), *sorted(notes))
+    )
 
 
 def _usable(plans: pl.DataFrame) -> pl.DataFrame:
@@ -172,7 +176,7 @@ def _notes(refused: pl.DataFrame) -> tuple[str, ...]:
     return tuple(f"The training-step fit leaves out {describe_runs(count)}: {why}." for why, count in reasons)
 
 
-def _doubt_mixture(correction: Correction, runs: pl.DataFrame) -> Iterator[str]:
+def _mixture_warnings(correction: Correction, runs: pl.DataFrame) -> Iterator[str]:
     """Runs that the model can't explain widen the intervals of all that share their labels."""
     if correction.mape <= POOR_MAPE or "source_id" not in runs.columns or runs["source_id"].n_unique() == 1:
         return
@@ -222,11 +226,11 @@ class _Sample:
         )
         self._measured_log = np.log(self.runs["measured_s"].to_numpy())
 
-    def _log_times(self, theta: Floats, groups: list[Costed] | None = None) -> Floats:
+    def _log_times(self, theta: Floats, groups: list[PlanGroup] | None = None) -> Floats:
         times = np.concatenate([group.log_times(theta) for group in groups or self._groups], axis=-1)
         return times[..., self._configurations]
 
-    def _fit(self, used: Floats, groups: list[Costed] | None = None) -> Posterior:
+    def _fit(self, used: Floats, groups: list[PlanGroup] | None = None) -> Posterior:
         weights = architecture_weights(self._architectures, used)
         return fit_posterior(lambda theta: self._log_times(theta, groups), self._measured_log, weights)
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from calib.forecast.job import Job, Site
-from calib.forecast.pace import BEST_PLAUSIBLE_MFU
-from calib.forecast.steps import JobStep
+from calib.forecast.report.job_step import JobStep
+from calib.forecast.report.throughput import BEST_PLAUSIBLE_MFU
+from calib.forecast.scenario.job import Job, ResolvedIsland
 from calib.warehouse.errors import InputError
 
 FEWEST_PARAMS = 1e5
@@ -26,7 +26,7 @@ END_CHUNKS = 2  # the embedding and the head may each have a pipeline chunk with
 WORST_IDLE_SHARE = 0.02  # of a step's places for sequences
 
 
-def doubt_inputs(job: Job) -> Iterator[str]:
+def input_warnings(job: Job) -> Iterator[str]:
     """A warning for each input that is implausible."""
     scenario, params, shape = job.scenario, job.n_params, job.architecture
     tokens, failures = scenario.training.tokens, scenario.reliability.failures_per_gpu_day
@@ -46,13 +46,13 @@ def doubt_inputs(job: Job) -> Iterator[str]:
         yield "[measured] step_time_s is not used: it needs batch_tokens, or global_batch and seq_len."
     if scenario.measured.tokens_per_s_per_gpu and not job.sites:
         yield "[measured] tokens_per_s_per_gpu is not used: it needs an [[island]]."
-    yield from _doubt_heads(job)
+    yield from _head_warnings(job)
     for island, site in zip(scenario.island, job.sites, strict=True):
-        doubts = (*_doubt_island(job, site), *(_doubt_datasheet(site) if island.datasheet else ()))
-        yield from (f"Island {site.name}: {doubt}" for doubt in doubts)
+        warnings = (*_island_warnings(job, site), *(_datasheet_warnings(site) if island.datasheet else ()))
+        yield from (f"Island {site.name}: {warning}" for warning in warnings)
 
 
-def _doubt_heads(job: Job) -> Iterator[str]:
+def _head_warnings(job: Job) -> Iterator[str]:
     shape = job.architecture
     if shape and shape.n_heads % shape.n_kv_heads:
         yield f"n_kv_heads = {shape.n_kv_heads} is implausible: it doesn't divide the {shape.n_heads} heads."
@@ -60,7 +60,7 @@ def _doubt_heads(job: Job) -> Iterator[str]:
         yield f"{shape.n_heads} heads don't divide d_model {shape.d_model}, so head_dim is taken as {shape.head_size}."
 
 
-def _doubt_island(job: Job, site: Site) -> Iterator[str]:
+def _island_warnings(job: Job, site: ResolvedIsland) -> Iterator[str]:
     price = (site.usd_per_node_hour or 0) / site.gpus_per_node
     if price and not USD_PER_GPU_HOUR[0] <= price <= USD_PER_GPU_HOUR[1]:
         yield f"${price:.3g} a GPU-hour is implausible. Is the price a node's or a GPU's?"
@@ -72,7 +72,7 @@ def _doubt_island(job: Job, site: Site) -> Iterator[str]:
     if site.settings.get("cp", 1) > 1:
         yield "the traffic of context parallelism is not modelled, so the step is too fast."
     if job.architecture:
-        yield from _doubt_stages(
+        yield from _stage_warnings(
             job.architecture.n_layers, site.settings.get("pp", 1), site.settings.get("pp_interleave", 1)
         )
 
@@ -82,7 +82,7 @@ def stages_are_even(n_layers: int, pp: int) -> bool:
     return math.ceil(n_layers / pp) * pp / n_layers - 1 <= WORST_STAGE_EXCESS
 
 
-def _doubt_stages(n_layers: int, pp: int, chunks: int) -> Iterator[str]:
+def _stage_warnings(n_layers: int, pp: int, chunks: int) -> Iterator[str]:
     if not stages_are_even(n_layers, pp):
         yield (
             f"the deepest stage has {math.ceil(n_layers / pp)} layers, but the step is timed with the mean of "
@@ -92,7 +92,7 @@ def _doubt_stages(n_layers: int, pp: int, chunks: int) -> Iterator[str]:
         yield f"pp {pp} × pp_interleave {chunks} is implausible, being more chunks than the {n_layers} layers."
 
 
-def _doubt_datasheet(site: Site) -> Iterator[str]:
+def _datasheet_warnings(site: ResolvedIsland) -> Iterator[str]:
     for name, (least, most) in DATASHEET_RANGES.items():
         figure = getattr(site.device, name)
         values = figure.values() if isinstance(figure, dict) else [figure]
@@ -100,13 +100,13 @@ def _doubt_datasheet(site: Site) -> Iterator[str]:
             yield f"{name} = {odd[0]:g} is implausible. Is it in the unit that its name gives?"
 
 
-def doubt_runs(step: JobStep) -> Iterator[str]:
+def correction_warnings(step: JobStep) -> Iterator[str]:
     """A warning if the runs that correct the step are not those that were asked for, or don't agree."""
-    lessons = (island.forecast.lesson for island in step.islands)
-    yield from dict.fromkeys(f"The step is {each.in_full}." for each in lessons if each.own_runs and each.caveat)
+    corrections = (island.forecast.correction for island in step.islands)
+    yield from dict.fromkeys(f"The step is {each.in_full}." for each in corrections if each.own_runs and each.caveat)
 
 
-def doubt_batch(step: JobStep) -> Iterator[str]:
+def batch_warnings(step: JobStep) -> Iterator[str]:
     """A warning if the batch leaves replicas idle, and an error if it contradicts `grad_accum`."""
     plans = [island.forecast.costed.rows.row(0, named=True) for island in step.islands]
     places = sum(plan["dp"] * plan["micro_batch"] * plan["micro_batches"] for plan in plans)

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from calib.forecast import diloco
-from calib.forecast.doubts import doubt_inputs
-from calib.forecast.figures import SECONDS_PER_HOUR
-from calib.forecast.forecaster import Forecaster
-from calib.forecast.job import Job
-from calib.forecast.layouts import Option, island_options
-from calib.forecast.plans import Floats
-from calib.forecast.reliability import overhead
-from calib.forecast.shares import Indices, shortest_steps
+from calib.forecast.correction.forecaster import Forecaster
+from calib.forecast.report.batch_split import Indices, shortest_steps
+from calib.forecast.report.metrics import SECONDS_PER_HOUR
+from calib.forecast.report.reliability import overhead
+from calib.forecast.report.warnings import input_warnings
+from calib.forecast.scenario.job import Job
+from calib.forecast.search.layouts import Option, island_options
+from calib.forecast.step import diloco
+from calib.forecast.step.config_arrays import Floats
 from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema
 from calib.warehouse.errors import InputError
 
@@ -38,7 +38,7 @@ FRONT_COLUMNS: Schema = {
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class SearchResult:
     """The front, from its fastest plan, and what to know about it."""
 
     front: pl.DataFrame
@@ -161,7 +161,7 @@ def _row(job: Job, options: Sequence[Option], found: _Deployments, index: int) -
         "islands": sum(each["count"] for each in islands),
         "plan": " + ".join(_describe(job, each, each["sequences"] / sequences) for each in islands),
         "evidence": "estimate",
-        "basis": "; ".join(dict.fromkeys(each["option"].lesson.in_full for each in islands)),
+        "basis": "; ".join(dict.fromkeys(each["option"].correction.in_full for each in islands)),
         **{f"{site.name}_nodes": int(nodes) for site, nodes in zip(job.sites, found.nodes[index], strict=True)},
     }
 
@@ -194,7 +194,7 @@ def _sensitivity(name: str, fall: float | None, rise: float | None) -> str:
     return f"The choice flips if the price of {name} {' or '.join(changes)}."
 
 
-def search_deployments(job: Job, forecaster: Forecaster, keep: float) -> Found:
+def search_deployments(job: Job, forecaster: Forecaster, keep: float) -> SearchResult:
     """The front, with its fastest plan and the cheapest that keeps a share of that one's throughput marked."""
     batch, pools = _check(job), [site.nodes for site in job.sites]
     max_islands = job.scenario.search.max_islands if job.scenario.diloco else 1
@@ -217,10 +217,13 @@ def search_deployments(job: Job, forecaster: Forecaster, keep: float) -> Found:
         for pool, site in enumerate(job.sites)
     }
     rows = [_row(job, options, found, index) for index in front]
-    warnings = [*doubt_inputs(job), *dict.fromkeys(f"{each.lesson.in_full}." for each in options if each.lesson.caveat)]
+    warnings = [
+        *input_warnings(job),
+        *dict.fromkeys(f"{each.correction.in_full}." for each in options if each.correction.caveat),
+    ]
     notes = [*_remarks(job, granules), _verdict(rows[0], rows[chosen], len(found.counts))]
     notes += [_sensitivity(name, *changes) for name, changes in flips.items()]
-    return Found(_marked(rows, chosen, flips), tuple(warnings), tuple(notes))
+    return SearchResult(_marked(rows, chosen, flips), tuple(warnings), tuple(notes))
 
 
 def _verdict(fastest: dict[str, Any], chosen: dict[str, Any], tried: int) -> str:

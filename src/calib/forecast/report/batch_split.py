@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 from numpy.typing import NDArray
 
-from calib.forecast.plans import Flags, Floats
+from calib.forecast.step.config_arrays import Flags, Floats
 
 Indices = NDArray[np.intp]
 
@@ -15,7 +15,7 @@ UNABLE = -1e15  # the sequences of an island that can't finish even one micro-ba
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Lines:
+class StepLines:
     """Layouts of one island, each with a step time that is a line in its number of micro-batches."""
 
     each_s: Floats
@@ -23,9 +23,9 @@ class Lines:
     sequences: Floats  # of one micro-batch on every replica
     fewest: Floats  # micro-batches
 
-    def only(self, kept: Flags) -> "Lines":
+    def only(self, kept: Flags) -> "StepLines":
         """Some of the layouts."""
-        return Lines(**{field.name: getattr(self, field.name)[kept] for field in fields(self)})
+        return StepLines(**{field.name: getattr(self, field.name)[kept] for field in fields(self)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Staircase:
         return np.asarray(np.searchsorted(self.seconds, seconds, side="right") - 1)
 
 
-def staircase(lines: Lines, batch: int) -> Staircase:
+def staircase(lines: StepLines, batch: int) -> Staircase:
     """An island's staircase, up to the whole batch."""
     stairs = []
     for size in np.unique(lines.sequences):

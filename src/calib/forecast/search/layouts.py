@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from calib.forecast.defaults import PLAN_COLUMNS, SETTLED_BY, resolve_plans
-from calib.forecast.doubts import stages_are_even
-from calib.forecast.forecaster import Forecast, Forecaster, Lesson
-from calib.forecast.job import Job, Site
-from calib.forecast.memory import activations_gib, state_gib, usable_gib
-from calib.forecast.shares import Staircase, staircase
-from calib.forecast.steps import lines_of
+from calib.forecast.correction.forecaster import AppliedCorrection, Forecast, Forecaster
+from calib.forecast.report.batch_split import Staircase, staircase
+from calib.forecast.report.job_step import lines_of
+from calib.forecast.report.warnings import stages_are_even
+from calib.forecast.scenario.defaults import PLAN_COLUMNS, SETTLED_BY, resolve_plans
+from calib.forecast.scenario.job import Job, ResolvedIsland
+from calib.forecast.step.memory import activations_gib, state_gib, usable_gib
 from calib.warehouse.errors import InputError
 
 col = pl.col
@@ -32,10 +32,10 @@ class Option:
     nodes: int
     stairs: Staircase
     layouts: pl.DataFrame  # the columns of DESCRIBED, and each layout's `spread`
-    lesson: Lesson
+    correction: AppliedCorrection
 
 
-def _choices(job: Job, pool: Site) -> dict[str, Sequence[Any]]:
+def _choices(job: Job, pool: ResolvedIsland) -> dict[str, Sequence[Any]]:
     """The values to try of each setting that the scenario leaves open. Tensor parallelism stays inside a node."""
     layers = job.architecture.n_layers if job.architecture else 1
     unfused = job.plans([pool.settings])["attention_kernel"].item() == "unfused"
@@ -50,7 +50,7 @@ def _choices(job: Job, pool: Site) -> dict[str, Sequence[Any]]:
     return {name: values for name, values in choices.items() if not {name, SETTLED_BY.get(name)} & set(pool.settings)}
 
 
-def _candidates(job: Job, pool: Site, sizes: Sequence[int], batch: int) -> pl.DataFrame:
+def _candidates(job: Job, pool: ResolvedIsland, sizes: Sequence[int], batch: int) -> pl.DataFrame:
     """Resolved plans with a full pipeline, for each size of island and each layout that divides it."""
     settings = {name: value for name, value in pool.settings.items() if name not in ("n_gpus", "grad_accum")}
     rows = pl.DataFrame([settings], PLAN_COLUMNS)
@@ -69,7 +69,7 @@ def _candidates(job: Job, pool: Site, sizes: Sequence[int], batch: int) -> pl.Da
     )
 
 
-def _fitting(job: Job, pool: Site, forecast: Forecast, batch: int) -> np.typing.NDArray[np.bool_]:
+def _fitting(job: Job, pool: ResolvedIsland, forecast: Forecast, batch: int) -> np.typing.NDArray[np.bool_]:
     """Whether each plan fits in memory, even if it is given the whole batch."""
     usable, plans = usable_gib(pool.device), forecast.costed.plans
     if usable is None:
@@ -96,5 +96,5 @@ def island_options(
             kept = fits & (np.ceil(forecast.costed.plans.n_gpus / pool.gpus_per_node) == nodes)
             if kept.any():
                 stairs = staircase(lines.only(kept), batch)
-                options.append(Option(pool_number, nodes, stairs, layouts.filter(kept), forecast.lesson))
+                options.append(Option(pool_number, nodes, stairs, layouts.filter(kept), forecast.correction))
     return options

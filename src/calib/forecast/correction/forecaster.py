@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.model_set import ModelSet
-from calib.forecast.correction import (
+from calib.forecast.correction.fitting import (
     POOR_MAPE,
     Correction,
     Labels,
@@ -19,12 +19,12 @@ from calib.forecast.correction import (
     read_corrections,
     shared_labels,
 )
-from calib.forecast.costing import Costed, cost_plans
-from calib.forecast.defaults import resolve_plans
-from calib.forecast.parts import calibrated_share
-from calib.forecast.plans import Floats
-from calib.forecast.posterior import NORMAL_QUANTILE, PRIOR, Posterior
-from calib.forecast.schedule import BOTTLENECKS, Schedule, schedule
+from calib.forecast.correction.posterior import NORMAL_QUANTILE, PRIOR, Posterior
+from calib.forecast.scenario.defaults import resolve_plans
+from calib.forecast.step.config_arrays import Floats
+from calib.forecast.step.layer_costs import calibrated_share
+from calib.forecast.step.plan_groups import PlanGroup, cost_plans
+from calib.forecast.step.schedule import BOTTLENECKS, Schedule, schedule
 from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema
 from calib.warehouse.devices import Catalogue, Device
 
@@ -38,7 +38,7 @@ ASK_FOR_RUNS = "ingest a few runs of your own software and run `calib fit`"
 
 
 @dataclass(frozen=True, slots=True)
-class Lesson:
+class AppliedCorrection:
     """What whole runs say about a device: its own, another generation's, or none."""
 
     posterior: Posterior
@@ -57,19 +57,19 @@ class Lesson:
 class Forecast:
     """The steps of plans that share a device and a calibration."""
 
-    costed: Costed
-    lesson: Lesson
+    costed: PlanGroup
+    correction: AppliedCorrection
 
     @cached_property
     def schedule(self) -> Schedule:
         """The corrected parts."""
-        return schedule(self.costed.plans, self.costed.parts, self.lesson.posterior.theta)
+        return schedule(self.costed.plans, self.costed.parts, self.correction.posterior.theta)
 
     @cached_property
     def spread(self) -> Floats:
         """The factor from each step time to either end of its 90% interval."""
-        _, deviations = self.lesson.posterior.predict(self.costed.log_times)
-        return np.exp(self.lesson.quantile * deviations)
+        _, deviations = self.correction.posterior.predict(self.costed.log_times)
+        return np.exp(self.correction.quantile * deviations)
 
     @cached_property
     def calibrated_share(self) -> Floats:
@@ -103,7 +103,7 @@ class Forecast:
             bottleneck=pl.Series(np.array(list(kinds))[np.argmax(list(kinds.values()), axis=0)]),
             basis=pl.Series(self.sources()),
         ).with_columns(
-            basis=pl.concat_str("basis", pl.lit(self.lesson.in_full), assumed, separator="; ", ignore_nulls=True)
+            basis=pl.concat_str("basis", pl.lit(self.correction.in_full), assumed, separator="; ", ignore_nulls=True)
         )
 
 
@@ -155,7 +155,7 @@ class Forecaster:
         wanted = matching(everything.labels, request) if everything else []
         return next((each for each in fits if each.labels == wanted), everything)
 
-    def _own(self, correction: Correction, request: Labels) -> Lesson:
+    def _own(self, correction: Correction, request: Labels) -> AppliedCorrection:
         place, labelled = correction.place, _describe_labels(correction.labels)
         basis = f"corrected by {describe_runs(correction.runs)} on {place} (held-out MAPE {correction.mape:.1f}%)"
         caveat = None
@@ -166,22 +166,22 @@ class Forecaster:
             caveat = f"the model explains them poorly together; name a cluster or framework (they have {labelled})"
         elif correction.mape > POOR_MAPE:
             caveat = "the model explains them poorly; if they mix software or clusters, label them apart"
-        return Lesson(correction.posterior, correction.quantile, basis, caveat, own_runs=True)
+        return AppliedCorrection(correction.posterior, correction.quantile, basis, caveat, own_runs=True)
 
-    def _borrowed(self, costed: Costed) -> Lesson:
+    def _borrowed(self, costed: PlanGroup) -> AppliedCorrection:
         device = costed.costs.device
         labels: Labels = costed.rows.select("cluster", "framework").row(0)
         lender = self._correction(self._nearest(device), labels) if device.peak_tflops else None
         if lender is None or costed.costs.host_timed:
-            doubt = (
+            warning = (
                 "the interval rests on priors" if costed.costs.host_timed else f"{RUNS_FAST}, and the interval can miss"
             )
-            caveat = f"{doubt}; {ASK_FOR_RUNS}"
-            return Lesson(PRIOR, NORMAL_QUANTILE, f"no runs on {device.id}", caveat)
+            caveat = f"{warning}; {ASK_FOR_RUNS}"
+            return AppliedCorrection(PRIOR, NORMAL_QUANTILE, f"no runs on {device.id}", caveat)
         theta = lender.theta if costed.costs.used else lender.datasheet_theta or lender.theta
         # New hardware outruns its software, so an older generation's efficiency flatters it.
         older = (self.catalogue.resolve(lender.device).year or 0) < (device.year or math.inf)
-        return Lesson(
+        return AppliedCorrection(
             Posterior(as_array(theta), PRIOR.covariance),  # the lender's certainty is not the borrower's
             NORMAL_QUANTILE,
             f"no runs on {device.id}; correction borrowed from {describe_runs(lender.runs)} on {lender.device}",

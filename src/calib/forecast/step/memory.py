@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from calib.forecast.plans import ELEMENT_BYTES, FSDP, Floats, Plans
+from calib.forecast.step.config_arrays import ELEMENT_BYTES, FSDP, Floats, PlanArrays
 from calib.warehouse.devices import Device
 
 BYTES_PER_GIB = 2**30
@@ -33,7 +33,7 @@ def state_gib(n_params: float, bytes_per_param: float) -> pl.Expr:
     return (weights + gradients + optimizer) * (n_params / BYTES_PER_GIB) / (col("tp") * col("pp"))
 
 
-def activations_gib(plans: Plans) -> Floats:
+def activations_gib(plans: PlanArrays) -> Floats:
     """The peak of activations and of gathered weights, on the fuller of the first and the last stage."""
     residual = plans.d_model / np.where(plans.sequence_parallel, plans.tp, 1.0)
     attention = 2 * (plans.n_heads + plans.n_kv_heads) * plans.head_dim / plans.tp

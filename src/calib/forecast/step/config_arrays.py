@@ -29,7 +29,7 @@ _DERIVED = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plans:
+class PlanArrays:
     """Resolved plans as arrays, one element for each, so that thousands are scheduled at once."""
 
     n_layers: Floats

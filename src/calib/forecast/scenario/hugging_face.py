@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from calib.forecast.architecture import MLP_MATRICES, Architecture
-from calib.forecast.defaults import DEFAULT_MLP_WIDTHS, LARGEST_COUNT
+from calib.forecast.scenario.defaults import DEFAULT_MLP_WIDTHS, LARGEST_COUNT
 from calib.warehouse.errors import InputError
 
 # What model families call each size, the commonest name first.
@@ -111,7 +111,7 @@ def read_config(text: str) -> Architecture | Experts:
     return _experts(config, shape) if (_size(config, "experts") or 1) > 1 else shape
 
 
-def doubt_config(text: str) -> Iterator[str]:
+def config_warnings(text: str) -> Iterator[str]:
     """A warning if some of the model's layers are not a transformer's."""
     config = _flattened(text)
     kinds = [

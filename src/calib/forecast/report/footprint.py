@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from calib.forecast.costs import BYTES_PER_GB
-from calib.forecast.figures import Figure, Finding
-from calib.forecast.job import Job, Site
-from calib.forecast.memory import USABLE_SHARE, activations_gib, state_gib, usable_gib
-from calib.forecast.parts import BYTES_PER_GBIT
-from calib.forecast.plans import ELEMENT_BYTES, Plans
-from calib.forecast.reliability import checkpoint_bytes
-from calib.forecast.steps import JobStep
+from calib.forecast.report.job_step import JobStep
+from calib.forecast.report.metrics import Figure, Finding
+from calib.forecast.report.reliability import checkpoint_bytes
+from calib.forecast.scenario.job import Job, ResolvedIsland
+from calib.forecast.step.config_arrays import ELEMENT_BYTES, PlanArrays
+from calib.forecast.step.layer_costs import BYTES_PER_GBIT
+from calib.forecast.step.memory import USABLE_SHARE, activations_gib, state_gib, usable_gib
+from calib.forecast.step.op_costs import BYTES_PER_GB
 
 BYTES_PER_TB = 1e12
 WATTS_PER_MW = 1e6
@@ -43,13 +43,13 @@ class Memory:
         return self.usable is not None and abs(self.usable - self.needed) < ACTIVATIONS_DOUBT * (self.activations or 0)
 
 
-def memory_of(job: Job, site: Site, plan: pl.DataFrame) -> Memory:
+def memory_of(job: Job, site: ResolvedIsland, plan: pl.DataFrame) -> Memory:
     """The memory of one resolved plan."""
     state = plan.select(state_gib(job.n_params or 0, job.scenario.training.state_bytes_per_param)).item()
     # With no batch, the pipeline is taken to be full.
     arrays = plan.with_columns(pl.col("micro_batches").fill_null(2 * pl.col("pp")))
     known = job.architecture and not job.has_experts and plan["seq_len"].item() and plan["micro_batch"].item()
-    return Memory(state, activations_gib(Plans.of(arrays)).item() if known else None, usable_gib(site.device))
+    return Memory(state, activations_gib(PlanArrays.of(arrays)).item() if known else None, usable_gib(site.device))
 
 
 def footprint_figures(job: Job, step: JobStep | None) -> Iterator[Finding]:
@@ -77,7 +77,7 @@ def footprint_figures(job: Job, step: JobStep | None) -> Iterator[Finding]:
     yield from findings
 
 
-def _plan(job: Job, site: Site) -> pl.DataFrame:
+def _plan(job: Job, site: ResolvedIsland) -> pl.DataFrame:
     return job.plans([{**site.settings, "global_batch": job.sequences if len(job.sites) == 1 else None}])
 
 
@@ -121,7 +121,7 @@ def _memory_figures(job: Job, memory: Memory) -> Iterator[Finding]:
         )
 
 
-def _sync_figures(job: Job, site: Site, plan: pl.DataFrame) -> Iterator[Figure]:
+def _sync_figures(job: Job, site: ResolvedIsland, plan: pl.DataFrame) -> Iterator[Figure]:
     row = plan.with_columns(element_bytes=ELEMENT_BYTES).row(0, named=True)
     replicas, gradient_bytes = row["dp"] * row["cp"], row["element_bytes"] * job.n_params / (row["tp"] * row["pp"])
     sent_bytes = 2 * (replicas - 1) / replicas * gradient_bytes

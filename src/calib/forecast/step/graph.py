@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calib.forecast.plans import Floats
-from calib.forecast.schedule import Pass, Schedule
+from calib.forecast.step.config_arrays import Floats
+from calib.forecast.step.schedule import Pass, Schedule
 from calib.timeline.graph import After, Graph
 from calib.warehouse.errors import CalibError
 
@@ -17,7 +17,7 @@ MOST_BLOCKS = 200_000
 _STREAM_OF = {"tp_all_reduce": "tensor parallel"}
 
 
-class Turn(NamedTuple):
+class PipelineAction(NamedTuple):
     """One pass of one micro-batch through one of a stage's chunks of layers."""
 
     backward: bool
@@ -25,12 +25,12 @@ class Turn(NamedTuple):
     chunk: int
 
 
-def stage_order(stage: int, stages: int, chunks: int, micro_batches: int) -> list[Turn]:
+def stage_order(stage: int, stages: int, chunks: int, micro_batches: int) -> list[PipelineAction]:
     """The 1F1B order of a stage's turns. With several chunks, micro-batches go round in groups of at least `stages`."""
     groups = np.array_split(np.arange(micro_batches), max(1, micro_batches // stages))
     visits = [(int(index), chunk) for group in groups for chunk in range(chunks) for index in group]
-    forwards = [Turn(False, index, chunk) for index, chunk in visits]
-    backwards = [Turn(True, index, chunks - 1 - chunk) for index, chunk in visits]
+    forwards = [PipelineAction(False, index, chunk) for index, chunk in visits]
+    backwards = [PipelineAction(True, index, chunks - 1 - chunk) for index, chunk in visits]
     later_stages = stages - stage - 1
     warm_up = min(len(visits), later_stages if chunks == 1 else 2 * later_stages + (chunks - 1) * len(groups[0]))
     steady = [turn for pair in zip(forwards[warm_up:], backwards, strict=False) for turn in pair]
@@ -117,7 +117,7 @@ class _Step:
                 raise AssertionError("the pipeline's order deadlocks")
         return free
 
-    def turn(self, turn: Turn, stage: int, has_head: bool, after: After) -> After:
+    def turn(self, turn: PipelineAction, stage: int, has_head: bool, after: After) -> After:
         """The last chunk sets the pipeline's pace, so a micro-batch's exposed FSDP traffic is drawn there."""
         times, lane = self.schedule, self.lane(stage)
         if has_head and turn.backward:

@@ -1,0 +1,1 @@
+"""The figures and warnings of a scenario."""

@@ -1,0 +1,1 @@
+"""One training step: its operations, their costs, their schedule and their memory."""
