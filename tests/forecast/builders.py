@@ -13,7 +13,7 @@ from calib.forecast.scenario.defaults import resolve_plans
 from calib.forecast.scenario.job import resolve_job
 from calib.forecast.scenario.schema import parse_scenario
 from calib.forecast.step.config_arrays import PlanArrays
-from calib.forecast.step.layer_costs import cost_parts
+from calib.forecast.step.layer_costs import step_operations
 from calib.forecast.step.op_costs import uncalibrated
 from calib.forecast.step.schedule import UNCORRECTED, schedule
 from calib.warehouse.devices import built_in_catalogue
@@ -84,7 +84,7 @@ class PaperCosts:
 
 def on_paper(*, launches=False, theta=UNCORRECTED, **changes):
     arrays = plans(**changes)
-    return schedule(arrays, cost_parts(arrays, PaperCosts(host_timed=not launches)), theta)
+    return schedule(arrays, step_operations(arrays, PaperCosts(host_timed=not launches)), theta)
 
 
 def predict(table, models=None):

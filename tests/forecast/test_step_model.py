@@ -57,7 +57,7 @@ def test_replicas_add_one_all_reduce_and_zero1_divides_the_optimizer():
 def test_between_nodes_a_ring_runs_on_all_of_a_nodes_ports():
     size = 2 * (8 * 12 * D * D + 1024 * D)
     step = on_paper(n_gpus=16, global_batch=16, network_gbit_per_gpu=8.0)
-    assert step.gradient_all_reduce.item() == pytest.approx(2 * (size * 15 / 16 / (0.8 * 8 * 1e9) + 10e-6))
+    assert step.by_part()["gradient_all_reduce"].item() == pytest.approx(2 * (size * 15 / 16 / (0.8 * 8 * 1e9) + 10e-6))
 
 
 @pytest.mark.parametrize(("sharding", "backward_transfers"), [("shard_grad_op", 1), ("full_shard", 2)])

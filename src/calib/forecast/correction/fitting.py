@@ -13,8 +13,8 @@ from calib.calibrate.model_set import ModelSet
 from calib.forecast.correction.posterior import Posterior, architecture_weights, fit_posterior, interval_quantile
 from calib.forecast.scenario.defaults import PLAN_KEY, resolve_plans
 from calib.forecast.step.config_arrays import Floats
+from calib.forecast.step.layer_costs import PRIOR_WIDTHS
 from calib.forecast.step.plan_groups import PlanGroup, cost_plans
-from calib.forecast.step.schedule import PRIOR_WIDTHS
 from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
 from calib.warehouse.devices import Catalogue, Positive
 from calib.warehouse.errors import CalibError

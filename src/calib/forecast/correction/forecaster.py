@@ -22,9 +22,8 @@ from calib.forecast.correction.fitting import (
 from calib.forecast.correction.posterior import NORMAL_QUANTILE, PRIOR, Posterior
 from calib.forecast.scenario.defaults import resolve_plans
 from calib.forecast.step.config_arrays import Floats
-from calib.forecast.step.layer_costs import calibrated_share
 from calib.forecast.step.plan_groups import PlanGroup, cost_plans
-from calib.forecast.step.schedule import BOTTLENECKS, Schedule, schedule
+from calib.forecast.step.schedule import Schedule, calibrated_share, schedule
 from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema
 from calib.warehouse.devices import Catalogue, Device
 
@@ -62,8 +61,8 @@ class Forecast:
 
     @cached_property
     def schedule(self) -> Schedule:
-        """The corrected parts."""
-        return schedule(self.costed.plans, self.costed.parts, self.correction.posterior.theta)
+        """The corrected operations."""
+        return schedule(self.costed.plans, self.costed.operations, self.correction.posterior.theta)
 
     @cached_property
     def spread(self) -> Floats:
@@ -74,12 +73,7 @@ class Forecast:
     @cached_property
     def calibrated_share(self) -> Floats:
         """The share of each step's operation time that calibrated models gave."""
-        return calibrated_share(self.costed.plans, self.costed.parts)
-
-    def by_bottleneck(self) -> dict[str, Floats]:
-        """Each step's critical path, split into compute, communication, pipeline and host."""
-        parts = self.schedule.by_part()
-        return {name: np.asarray(sum(parts[part] for part in members)) for name, members in BOTTLENECKS.items()}
+        return calibrated_share(self.costed.plans, self.costed.operations)
 
     def sources(self) -> list[str]:
         """For each plan, where its operations' costs came from."""
@@ -94,7 +88,7 @@ class Forecast:
 
     def table(self) -> pl.DataFrame:
         """The plans with their forecasts."""
-        step, kinds = self.schedule.step, self.by_bottleneck()
+        step, kinds = self.schedule.step, self.schedule.by_bottleneck()
         assumed = pl.format("assumed {}", "assumed")
         return self.costed.rows.with_columns(
             predicted_step_time_s=step,

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from calib.forecast.step.config_arrays import Floats
-from calib.forecast.step.schedule import PRIOR_WIDTHS, UNCORRECTED
+from calib.forecast.step.layer_costs import PRIOR_WIDTHS
+from calib.forecast.step.schedule import UNCORRECTED
 
 LogTimes = Callable[[Floats], Floats]  # corrections, as rows -> the log step time of each run under each
 

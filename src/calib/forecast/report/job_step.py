@@ -66,7 +66,7 @@ class JobStep:
 
     def by_bottleneck(self) -> dict[str, float]:
         """The critical path as compute, communication, pipeline and host."""
-        kinds = {kind: seconds.item() for kind, seconds in self.slowest.forecast.by_bottleneck().items()}
+        kinds = {kind: seconds.item() for kind, seconds in self.slowest.forecast.schedule.by_bottleneck().items()}
         return kinds | {"communication": kinds["communication"] + self.seconds - self.slowest.seconds}
 
     def graph(self) -> Graph:

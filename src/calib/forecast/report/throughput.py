@@ -133,7 +133,7 @@ def island_figures(job: Job, island: IslandStep, speed: Throughput) -> Iterator[
     yield Figure("step_time_s", island.seconds, "s", "estimate", basis, forecast.spread.item(), name)
     shared = replace(speed, evidence=weakest(speed.evidence, "estimate"))
     yield from throughput_figures(job, shared, [(island.site, island.share)], name)
-    yield _bottleneck({kind: seconds.item() for kind, seconds in forecast.by_bottleneck().items()}, name)
+    yield _bottleneck({kind: seconds.item() for kind, seconds in forecast.schedule.by_bottleneck().items()}, name)
     yield _calibrated_share(island, name)
 
 

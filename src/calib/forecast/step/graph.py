@@ -1,20 +1,18 @@
-"""One training step as an execution graph: the schedule's parts, laid out on the streams of each pipeline stage."""
+"""One training step as an execution graph: the schedule's operations, laid out on the streams of each pipeline stage."""
 
 import math
 from collections import deque
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from calib.forecast.step.config_arrays import Floats
-from calib.forecast.step.schedule import Pass, Schedule
+from calib.forecast.step.operation import Phase
+from calib.forecast.step.schedule import Schedule
 from calib.timeline.graph import After, Graph
 from calib.warehouse.errors import CalibError
 
 MOST_LAYER_PASSES = 20_000  # above this, the layers of a chunk are drawn as one block
 MOST_BLOCKS = 200_000
-_STREAM_OF = {"tp_all_reduce": "tensor parallel"}
 
 
 class PipelineAction(NamedTuple):
@@ -37,38 +35,27 @@ def stage_order(stage: int, stages: int, chunks: int, micro_batches: int) -> lis
     return forwards[:warm_up] + steady + backwards[len(visits) - warm_up :]
 
 
-@dataclass(frozen=True, slots=True)
-class _LayerPass:
-    """A pass of one plan, as plain numbers. The two waits are what contention adds to the longer of two things."""
-
-    way: str
-    device: dict[str, float]
-    launch: float
-    launch_wait: float
-    fsdp: float
-    fsdp_wait: float
-
-    @classmethod
-    def of(cls, way: str, times: Pass) -> "_LayerPass":
-        return cls(
-            way,
-            {part: seconds.item() for part, seconds in times.device.items()},
-            times.launch.item(),
-            (times.launched - np.maximum(times.busy, times.launch)).item() if times.launch.item() else 0.0,
-            times.fsdp.item(),
-            (times.total - np.maximum(times.launched, times.fsdp)).item() if times.fsdp.item() else 0.0,
-        )
-
-
 class _Step:
     """Adds the step of a schedule of one plan to a graph."""
 
     def __init__(self, graph: Graph, schedule: Schedule, island: str) -> None:
         plans = schedule.plans
-        self.graph, self.schedule, self.island = graph, schedule, island
+        self.graph, self.island = graph, island
         self.stages, self.chunks = int(plans.pp.item()), int(plans.pp_interleave.item())
         self.micro_batches = int(plans.micro_batches.item())
-        self.passes = _LayerPass.of("forward", schedule.forward), _LayerPass.of("backward", schedule.backward)
+        # As plain numbers, with what contention adds to the longer of two things that run side by side.
+        self.in_line = {
+            phase: [(slot, seconds.item()) for slot, seconds in each.in_line.items()]
+            for phase, each in schedule.passes.items()
+        }
+        self.beside = {
+            phase: [
+                (slot, seconds, joined.item() - max(before.item(), seconds))
+                for slot, before, joined in each.beside()
+                if (seconds := each.seconds[slot].item())
+            ]
+            for phase, each in schedule.passes.items()
+        }
         turns, layers = 2 * self.stages * self.chunks * self.micro_batches, plans.stage_layers.item() / self.chunks
         if turns > MOST_BLOCKS:
             raise CalibError(f"The step has {turns:,} passes, too many for a trace. Draw it with a smaller batch.")
@@ -80,20 +67,9 @@ class _Step:
         return f"{self.island}, stage {stage}" if self.stages > 1 else self.island
 
     def add(self, after: After) -> After:
-        times, first = self.schedule, self.lane(0)
-        start = self.graph.add("data and bookkeeping", "host", first, "host", times.host.item(), after)
-        ends = self.pipeline(start)
-        ends[0] = self.chain(first, ends[0], ("tied embedding", "pipeline_send", "pipeline", times.embedding_send))
-        update = (
-            ("gradient all-reduce", "gradient_all_reduce", "data parallel", times.gradient_all_reduce),
-            ("optimizer", "optimizer", "compute", times.optimizer),
-        )
-        return tuple(node for stage, end in enumerate(ends) for node in self.chain(self.lane(stage), end, *update))
-
-    def chain(self, lane: str, after: After, *nodes: tuple[str, str, str, Floats]) -> After:
-        for name, part, stream, seconds in nodes:
-            after = self.graph.add(name, part, lane, stream, seconds.item(), after)
-        return after
+        ends = self.pipeline(self.phase("start", self.lane(0), after))
+        ends[0] = self.phase("embedding", self.lane(0), ends[0])
+        return tuple(node for stage, end in enumerate(ends) for node in self.phase("update", self.lane(stage), end))
 
     def pipeline(self, start: After) -> list[After]:
         """Give each stage its next turn once that turn's input has arrived, until none is left."""
@@ -118,32 +94,26 @@ class _Step:
         return free
 
     def turn(self, turn: PipelineAction, stage: int, has_head: bool, after: After) -> After:
-        """The last chunk sets the pipeline's pace, so a micro-batch's exposed FSDP traffic is drawn there."""
-        times, lane = self.schedule, self.lane(stage)
+        lane, way = self.lane(stage), "backward" if turn.backward else "forward"
+        label = f", {way}, micro-batch {turn.micro_batch}"
         if has_head and turn.backward:
-            after = self.chain(lane, after, ("head, backward", "head", "compute", times.head_backward))
-        if has_head and not turn.backward:
-            after = self.chain(lane, after, ("exposed all-gathers", "fsdp", "data parallel", times.exposed_gathers))
+            after = self.phase("head_backward", lane, after, label)
         for layers in self.blocks:
-            after = self.block(self.passes[turn.backward], f"micro-batch {turn.micro_batch}", layers, lane, after)
-        if has_head and turn.backward:
-            after = self.chain(lane, after, ("exposed reduce-scatter", "fsdp", "data parallel", times.exposed_scatter))
+            after = self.phase("backward" if turn.backward else "forward", lane, after, label, layers)
         if has_head and not turn.backward:
-            head = ("head, forward", "head", "compute", times.head_forward), ("loss", "head", "compute", times.loss)
-            after = self.chain(lane, after, *head)
-        return self.chain(lane, after, ("send and receive", "pipeline_send", "pipeline", times.send))
+            after = self.phase("head_forward", lane, after, label)
+        return self.phase("send", lane, after)
 
-    def block(self, times: _LayerPass, label: str, layers: float, lane: str, after: After) -> After:
-        def add(name: str, part: str, stream: str, seconds: float, before: After) -> After:
-            return self.graph.add(f"{name}, {times.way}, {label}", part, lane, stream, layers * seconds, before)
-
-        device = after
-        for part, seconds in times.device.items():
-            device = add(part.replace("_", " "), part, _STREAM_OF.get(part, "compute"), seconds, device)
-        launch = add("launch", "host", "host", times.launch, after) if times.launch else ()
-        launched = add("waiting for the host", "host", "contention", times.launch_wait, device + launch)
-        traffic = add("sharded weights", "fsdp", "data parallel", times.fsdp, after) if times.fsdp else ()
-        return add("contention with FSDP", "fsdp", "contention", times.fsdp_wait, launched + traffic)
+    def phase(self, phase: Phase, lane: str, start: After, label: str = "", count: float = 1.0) -> After:
+        after = start
+        for slot, seconds in self.in_line[phase]:
+            after = self.graph.add(slot.name + label, slot.part, lane, slot.stream, count * seconds, after)
+        for slot, seconds, wait_s in self.beside[phase]:
+            after += self.graph.add(slot.name + label, slot.part, lane, slot.stream, count * seconds, start)
+            after = self.graph.add(
+                f"waiting for {slot.name}{label}", slot.part, lane, "contention", count * wait_s, after
+            )
+        return after
 
 
 def add_step(graph: Graph, schedule: Schedule, island: str, after: After = ()) -> After:

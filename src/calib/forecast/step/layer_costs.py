@@ -1,14 +1,32 @@
-"""What each part of a training step costs by itself, before any overlap or correction."""
+"""A training step as lists of operations. A new part of a step, and any parameter of it, is added here alone."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
 from calib.forecast.step.config_arrays import Floats, PlanArrays
-from calib.forecast.step.op_costs import Cost, OperationCosts, uncalibrated
+from calib.forecast.step.op_costs import OperationCosts, uncalibrated
+from calib.forecast.step.operation import Beside, Cost, Operation, Operations, Transfer
 from calib.warehouse.operations import ATTENTION_BACKWARD_FLOPS
 
+# What whole runs may correct, with the width of each normal prior. All but the last are logarithms of scales.
+PRIOR_WIDTHS = {
+    "step": 0.15,
+    "attention": 0.7,
+    "memory_bound": 0.3,
+    "recomputation": 0.3,
+    "head": 0.3,
+    "host": 0.3,
+    "inside_nodes": 0.7,
+    "across_nodes": 0.7,
+    "head_size_exponent": 0.3,
+}
+USUAL_HEAD_SIZE = 128
+
+# These constants were chosen on the published runs of llm-foundry, vTrain and Megatron (A100 and H100, 2022-23).
+FORWARD_LAUNCH_S, BACKWARD_LAUNCH_S, STEP_HOST_S = 1e-3, 1.5e-3, 5e-3  # the host's time for a layer, and between steps
+FSDP_CONTENTION = Beside(0.5)  # its traffic shares the SMs and the memory system
 LINK_EFFICIENCY = 0.8  # of a link's or a network's line rate
 HOP_LATENCY_S = 10e-6
 BYTES_PER_GBIT = 1e9 / 8
@@ -28,75 +46,84 @@ ACCUMULATION_BYTES = 10.0
 OPTIMIZER_BYTES = 40.0
 
 
-@dataclass(frozen=True, slots=True)
-class Transfer:
-    """A transfer's time inside a node and between nodes. The two are pipelined, so the slower counts."""
-
-    inside: Cost
-    across: Cost
-
-    def seconds(self, inside_scale: Floats, across_scale: Floats) -> Floats:
-        """Its time, with each leg corrected."""
-        return np.asarray(np.maximum(inside_scale * self.inside[0], across_scale * self.across[0]))
-
-    @property
-    def slower_leg(self) -> Cost:
-        """Its uncorrected cost."""
-        return np.where(self.inside[0] >= self.across[0], self.inside, self.across)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Parts:
-    """The costs of plans' parts. Pairs are (forward, backward), for one layer and one micro-batch."""
-
-    gemms: tuple[Cost, Cost]
-    attention: tuple[Cost, Cost]
-    memory_bound: tuple[Cost, Cost]
-    accumulation: Cost
-    head: tuple[Cost, Cost]
-    loss: Cost
-    optimizer: Cost
-    tp_all_reduce: Transfer
-    layer_gather: Transfer
-    layer_scatter: Transfer
-    embedding_gather: Transfer
-    gradient_all_reduce: Transfer
-    send: Transfer
-    embedding_send: Transfer
-    launches: bool  # whether a host launches the work; on a CPU the operations' times hold that already
-
-
-def cost_parts(plans: PlanArrays, costs: OperationCosts) -> Parts:
-    """Cost the parts of plans that share a device, a precision and a calibration."""
+def step_operations(plans: PlanArrays, costs: OperationCosts) -> Operations:
+    """The operations of plans that share a device, a precision and a calibration."""
     gemms, head = _gemms(plans, costs)
+    attention = _attention(plans, costs)
     rank_params = plans.stage_layers * plans.layer_params + plans.embedding_params
     activation_bytes = plans.element_bytes * plans.tokens * plans.d_model
     fused = np.where(plans.compile, COMPILED_TRAFFIC, 1.0)
-    logits = plans.tokens * plans.rank_vocabulary
-    fsdp_shards = np.where(plans.fsdp, plans.data_ranks, 1.0)
-    optimizer_shards = np.where(plans.shards_optimizer, plans.data_ranks, 1.0)
+    memory_bound = _pair(costs.moving("layer", fused * _layer_traffic(plans)))
+    tp_all_reduce = _collective("all_reduce", activation_bytes, plans.tp, plans.gpus_per_node, plans, costs)
+    by_head_size = {"attention": 1, "head_size_exponent": np.log(plans.head_dim / USUAL_HEAD_SIZE)}
 
-    def over_replicas(op: str, params: Floats) -> Transfer:
+    def layer(way: int) -> list[Operation]:
+        return [
+            Operation("gemm", gemms[way]),
+            Operation("attention", attention[way], scaled_by=by_head_size),
+            _memory_bound("memory_bound", memory_bound[way]),
+            Operation("tp_all_reduce", tp_all_reduce * 2, "tensor parallel"),
+        ]
+
+    def host(seconds: Floats | float, name: str, overlap: Beside | None = None) -> Operation:
+        launched = np.full_like(plans.pp, not costs.host_timed)  # on a CPU, the operations' times hold this already
+        return Operation("host", uncalibrated(seconds * launched), "host", {"host": 1}, overlap, name)
+
+    def over_replicas(part: str, op: str, params: Floats) -> Operation:
         on_node = np.maximum(1, plans.gpus_per_node // plans.tp)
-        return _collective(op, plans.element_bytes * params, plans.data_ranks, on_node, plans, costs)
+        size = plans.element_bytes * params
+        return Operation(part, _collective(op, size, plans.data_ranks, on_node, plans, costs), "data parallel")
 
-    return Parts(
-        gemms=gemms,
-        attention=_attention(plans, costs),
-        memory_bound=_pair(costs.moving("layer", fused * _layer_traffic(plans))),
-        accumulation=costs.moving("layer", ACCUMULATION_BYTES * plans.layer_params / fsdp_shards),
-        head=head,
-        loss=costs.moving("softmax", fused * LOGIT_BYTES * logits),
-        optimizer=costs.moving("optimizer", OPTIMIZER_BYTES * rank_params / optimizer_shards),
-        tp_all_reduce=_collective("all_reduce", activation_bytes, plans.tp, plans.gpus_per_node, plans, costs),
-        layer_gather=over_replicas("all_gather", plans.fsdp * plans.layer_params),
-        layer_scatter=over_replicas("reduce_scatter", plans.fsdp * plans.layer_params),
-        embedding_gather=over_replicas("all_gather", plans.fsdp * plans.embedding_params),
-        gradient_all_reduce=over_replicas("all_reduce", ~plans.fsdp * rank_params),
-        send=_send(activation_bytes, plans.tp, plans, costs),
-        embedding_send=_send(plans.tied_embeddings * plans.element_bytes * plans.embedding_params, 1.0, plans, costs),
-        launches=not costs.host_timed,
-    )
+    def beside(traffic: Operation) -> Operation:
+        return replace(traffic, overlap=FSDP_CONTENTION, name="sharded weights")
+
+    gather = over_replicas("fsdp", "all_gather", plans.fsdp * plans.layer_params)
+    scatter = over_replicas("fsdp", "reduce_scatter", plans.fsdp * plans.layer_params)
+    accumulated = ACCUMULATION_BYTES * plans.layer_params / np.where(plans.fsdp, plans.data_ranks, 1.0)
+    optimized = OPTIMIZER_BYTES * rank_params / np.where(plans.shards_optimizer, plans.data_ranks, 1.0)
+    tied_bytes = plans.tied_embeddings * plans.element_bytes * plans.embedding_params
+    forward = layer(0)
+    return {
+        "start": [host(STEP_HOST_S, "data and bookkeeping")],
+        "forward": [*forward, host(FORWARD_LAUNCH_S, "launch", Beside()), beside(gather)],
+        "head_forward": [
+            over_replicas("fsdp", "all_gather", plans.fsdp * plans.embedding_params).times(2),
+            gather,  # the first layer's has nothing to hide behind, nor has the last one's scatter
+            Operation("head", head[0], scaled_by={"head": 1}),
+            _memory_bound(
+                "head", costs.moving("softmax", fused * LOGIT_BYTES * plans.tokens * plans.rank_vocabulary), "loss"
+            ),
+        ],
+        "head_backward": [Operation("head", head[1], scaled_by={"head": 1}), scatter],
+        "backward": [
+            *(_recomputed(each, plans) for each in forward),
+            *layer(1),
+            _memory_bound("memory_bound", costs.moving("layer", accumulated)),
+            host(BACKWARD_LAUNCH_S + plans.recomputes_all * FORWARD_LAUNCH_S, "launch", Beside()),
+            beside(scatter),
+            beside(gather).times(plans.shards_weights),
+        ],
+        "send": [Operation("pipeline_send", _send(activation_bytes, plans.tp, plans, costs), "pipeline")],
+        "embedding": [
+            Operation("pipeline_send", _send(tied_bytes, 1.0, plans, costs), "pipeline", name="tied embedding")
+        ],
+        "update": [
+            over_replicas("gradient_all_reduce", "all_reduce", ~plans.fsdp * rank_params),
+            Operation("optimizer", costs.moving("optimizer", optimized)),
+        ],
+    }
+
+
+def _memory_bound(part: str, cost: Cost, name: str | None = None) -> Operation:
+    return Operation(part, cost, scaled_by={"memory_bound": 1}, name=name)
+
+
+def _recomputed(operation: Operation, plans: PlanArrays) -> Operation:
+    """What the backward pass repeats of a forward operation. Traffic stays under its own part."""
+    again = operation.times(plans.recomputes_attention if operation.part == "attention" else plans.recomputes_all)
+    if operation.stream != "compute":
+        return again
+    return replace(again, part="recomputation", scaled_by={**again.scaled_by, "recomputation": 1}, name=None)
 
 
 def _pair(both: Cost) -> tuple[Cost, Cost]:
@@ -174,17 +201,3 @@ def _send(size: Floats, lanes: Floats | float, plans: PlanArrays, costs: Operati
         uncalibrated(inside * (HOP_LATENCY_S + link_s / LINK_EFFICIENCY)),
         uncalibrated(across * (HOP_LATENCY_S + line_s / LINK_EFFICIENCY)),
     )
-
-
-def calibrated_share(plans: PlanArrays, parts: Parts) -> Floats:
-    """The share of a step's operation time, overlapped or not, that comes from calibrated models."""
-    attention = parts.attention[0]
-    forward = parts.gemms[0] + attention + parts.memory_bound[0] + 2 * parts.tp_all_reduce.slower_leg
-    backward = parts.gemms[1] + parts.attention[1] + parts.memory_bound[1] + 2 * parts.tp_all_reduce.slower_leg
-    again = np.where(plans.recomputes_all, forward, plans.recomputes_attention * attention)
-    sharded = (1 + plans.shards_weights) * parts.layer_gather.slower_leg + parts.layer_scatter.slower_leg
-    layers = plans.stage_layers * (forward + backward + again + parts.accumulation + sharded)
-    ends = parts.head[0] + parts.head[1] + parts.loss + 2 * parts.embedding_gather.slower_leg
-    once = parts.optimizer + parts.gradient_all_reduce.slower_leg + parts.embedding_send.slower_leg
-    total, calibrated = plans.micro_batches * (layers + ends + 2 * plans.pp_interleave * parts.send.slower_leg) + once
-    return np.asarray(calibrated / total)

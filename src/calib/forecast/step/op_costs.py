@@ -13,12 +13,11 @@ from calib.calibrate.prediction.selection import SeriesQuery, closest
 from calib.calibrate.prediction.series import FittedSeries
 from calib.forecast.scenario.defaults import STAND_INS
 from calib.forecast.step.config_arrays import Floats
+from calib.forecast.step.operation import Cost
 from calib.warehouse.columns import REAL
 from calib.warehouse.devices import Device
 from calib.warehouse.operations import COLLECTIVES, MEMORY_BOUND
 
-# Seconds, stacked on the part of them that calibrated models gave: sums and multiples then keep track of both.
-Cost = Floats
 MemoryWork = Literal["layer", "softmax", "optimizer"]
 
 MEMORY_EFFICIENCY = 0.8  # of the datasheet's bandwidth, for kernels that only move bytes

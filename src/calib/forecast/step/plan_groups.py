@@ -9,8 +9,9 @@ import polars as pl
 from calib.calibrate.model_set import ModelSet
 from calib.forecast.scenario.defaults import peak_tflops
 from calib.forecast.step.config_arrays import Floats, PlanArrays
-from calib.forecast.step.layer_costs import Parts, cost_parts
+from calib.forecast.step.layer_costs import step_operations
 from calib.forecast.step.op_costs import OperationCosts
+from calib.forecast.step.operation import Operations
 from calib.forecast.step.schedule import schedule
 from calib.warehouse.columns import TEXT
 from calib.warehouse.devices import Catalogue
@@ -20,16 +21,16 @@ GROUP = ("device", "precision", "cluster", "framework")
 
 @dataclass(frozen=True, slots=True)
 class PlanGroup:
-    """Plans of one device, precision, cluster and framework, with the costs of their parts."""
+    """Plans of one device, precision, cluster and framework, with their operations."""
 
     rows: pl.DataFrame
     plans: PlanArrays
-    parts: Parts
+    operations: Operations
     costs: OperationCosts
 
     def log_times(self, theta: Floats) -> Floats:
         """The logarithm of each plan's step time, under each correction."""
-        return np.log(schedule(self.plans, self.parts, theta).step)
+        return np.log(schedule(self.plans, self.operations, theta).step)
 
 
 def cost_plans(
@@ -52,10 +53,10 @@ def _cost_group(
         yield rows.with_columns(refusal=pl.lit(f"{device.name} has no fp8 arithmetic", TEXT))
         return
     plans, costs = PlanArrays.of(rows), OperationCosts(device, precision, models, cluster, framework)
-    parts = cost_parts(plans, costs)
-    known = np.isfinite(schedule(plans, parts).step)
+    operations = step_operations(plans, costs)
+    known = np.isfinite(schedule(plans, operations).step)
     if known.all():
-        yield PlanGroup(rows, plans, parts, costs)
+        yield PlanGroup(rows, plans, operations, costs)
         return
     yield rows.filter(~known).with_columns(refusal=pl.lit(costs.what_is_missing(), TEXT))
     if known.any():
