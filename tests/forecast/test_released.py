@@ -6,7 +6,7 @@ import pytest
 
 import calib
 from calib.forecast.correction import fitting as correction
-from calib.forecast.step import schedule
+from calib.forecast.step import layer_costs, schedule
 from tests.released import uses
 from tests.released.freeze import HERE
 from tests.released.test_formats import answered
@@ -21,7 +21,7 @@ def warehouse(tmp_path):
 
 
 def test_a_parameter_that_is_added_anywhere_leaves_a_released_correction_whole(warehouse, monkeypatch):
-    widths = {"added": 0.5, **dict(reversed(schedule.PRIOR_WIDTHS.items()))}
+    widths = {"added": 0.5, **dict(reversed(layer_costs.PRIOR_WIDTHS.items()))}
     for module in (correction, schedule):
         monkeypatch.setattr(module, "PRIOR_WIDTHS", widths)
     monkeypatch.setattr(schedule.schedule, "__defaults__", (correction.as_array({}),))

@@ -78,7 +78,7 @@ def footprint_figures(job: Job, step: JobStep | None) -> Iterator[Finding]:
 
 
 def _plan(job: Job, site: ResolvedIsland) -> pl.DataFrame:
-    return job.plans([{**site.settings, "global_batch": job.sequences if len(job.sites) == 1 else None}])
+    return job.plan(site.run, global_batch=job.sequences if len(job.sites) == 1 else None)
 
 
 def _on_island(finding: Finding, name: str) -> Finding:
@@ -92,7 +92,7 @@ def _state_figure(job: Job, gib: float) -> Figure:
 
 def _state_alone(job: Job) -> Iterator[Figure]:
     """With no island, the state is known unless it is sharded over an unknown number of replicas."""
-    gib = job.plans([job.settings]).select(state_gib(job.n_params or 0, job.scenario.training.state_bytes_per_param))
+    gib = job.plan(job.run).select(state_gib(job.n_params or 0, job.scenario.training.state_bytes_per_param))
     if gib.item() is not None:
         yield _state_figure(job, gib.item())
 
@@ -122,16 +122,16 @@ def _memory_figures(job: Job, memory: Memory) -> Iterator[Finding]:
 
 
 def _sync_figures(job: Job, site: ResolvedIsland, plan: pl.DataFrame) -> Iterator[Figure]:
-    row = plan.with_columns(element_bytes=ELEMENT_BYTES).row(0, named=True)
-    replicas, gradient_bytes = row["dp"] * row["cp"], row["element_bytes"] * job.n_params / (row["tp"] * row["pp"])
+    replicas = (plan["dp"] * plan["cp"]).item()
+    gradient_bytes = plan.select(ELEMENT_BYTES * float(job.n_params or 0) / (pl.col("tp") * pl.col("pp"))).item()
     sent_bytes = 2 * (replicas - 1) / replicas * gradient_bytes
     yardstick = "ring all-reduce of one rank's gradients; sharding moves more, at every micro-batch"
     yield Figure("gradient_sync_gb", sent_bytes / BYTES_PER_GB, "GB", "exact", yardstick)
     if site.n_gpus > site.gpus_per_node:
-        gbit = row["network_gbit_per_gpu"]
+        gbit = plan["network_gbit_per_gpu"].item()
         rate, basis = (
             gbit * BYTES_PER_GBIT,
-            f"at {'a' if row['network_stated'] else 'an assumed'} line rate of {gbit:g} Gb/s",
+            f"at {'a' if plan['network_stated'].item() else 'an assumed'} line rate of {gbit:g} Gb/s",
         )
     else:
         rate, basis = (site.device.link_gb_per_s or 0) * BYTES_PER_GB, "at the datasheet's link rate"

@@ -1,8 +1,7 @@
 """The modelled step of a job: each island's share of the batch and its schedule, and the exchange between them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -85,9 +84,9 @@ def exchange_s(job: Job) -> float:
     return diloco.exchange_s(settings, job.n_params or 0, max(1, len(job.sites))).item() if settings else 0.0
 
 
-def checked_plan(job: Job, site: ResolvedIsland, changes: Mapping[str, Any] | None = None) -> pl.DataFrame:
+def checked_plan(job: Job, site: ResolvedIsland, **changes: int) -> pl.DataFrame:
     """An island's resolved row. A layout that doesn't work out is an error."""
-    plan = job.plans([{**site.settings, **(changes or {})}])
+    plan = job.plan(site.run, **changes)
     if fault := plan["fault"].item():
         raise InputError(f"island {site.name}: {fault}.")
     return plan
@@ -100,8 +99,8 @@ def lines_of(forecast: Forecast) -> StepLines:
     return StepLines(each_s=each_s, once_s=once_s, sequences=plans.dp * plans.micro_batch, fewest=fewest)
 
 
-def _forecast(job: Job, site: ResolvedIsland, forecaster: Forecaster, changes: Mapping[str, Any]) -> Forecast:
-    forecasts, refused = forecaster.forecast(checked_plan(job, site, changes))
+def _forecast(job: Job, site: ResolvedIsland, forecaster: Forecaster, **changes: int) -> Forecast:
+    forecasts, refused = forecaster.forecast(checked_plan(job, site, **changes))
     if not forecasts:
         raise UncostedError(refused["refusal"].item())
     return forecasts[0]
@@ -111,9 +110,10 @@ def _shares(job: Job, forecaster: Forecaster, batch: int) -> Sequence[int]:
     """The sequences that each island has room for in the shortest step that trains the batch."""
     staircases = []
     for site in job.sites:
-        plan, micro_batch = checked_plan(job, site).row(0, named=True), site.settings.get("micro_batch", 1)
-        full_pipeline = {"micro_batch": micro_batch, "global_batch": plan["dp"] * plan["pp"] * micro_batch}
-        staircases.append(staircase(lines_of(_forecast(job, site, forecaster, full_pipeline)), batch))
+        plan, micro_batch = checked_plan(job, site), site.stated("micro_batch", 1)
+        filling = (plan["dp"] * plan["pp"]).item() * micro_batch
+        full_pipeline = _forecast(job, site, forecaster, micro_batch=micro_batch, global_batch=filling)
+        staircases.append(staircase(lines_of(full_pipeline), batch))
     seconds = shortest_steps(staircases, np.ones((1, len(staircases))), batch).item()
     return [int(each.sequences[each.stair_at(seconds)]) for each in staircases]
 
@@ -122,7 +122,7 @@ def model_step(job: Job, forecaster: Forecaster, batch: int) -> JobStep:
     """The step that trains a batch of so many sequences."""
     shares = _shares(job, forecaster, batch) if len(job.sites) > 1 else [batch]
     islands = (
-        IslandStep(site, _forecast(job, site, forecaster, {"global_batch": share}), share / sum(shares))
+        IslandStep(site, _forecast(job, site, forecaster, global_batch=share), share / sum(shares))
         for site, share in zip(job.sites, shares, strict=True)
     )
     return JobStep(job, tuple(islands))

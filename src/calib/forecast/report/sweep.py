@@ -46,13 +46,8 @@ def sweep_batch(job: Job, forecaster: Forecaster) -> pl.DataFrame:
 
 def _with_micro_batches_up_to(job: Job, most: int) -> Job:
     """The micro-batch grows with the batch, until it is the scenario's."""
-    sites = (
-        replace(site, settings={**site.settings, "micro_batch": most})
-        if site.settings.get("micro_batch", 0) > most
-        else site
-        for site in job.sites
-    )
-    return replace(job, sites=tuple(sites))
+    smaller = pl.col("micro_batch").clip(upper_bound=most)
+    return replace(job, sites=tuple(replace(site, run=site.run.with_columns(smaller)) for site in job.sites))
 
 
 def _row(step: JobStep, batch: int) -> dict[str, Any]:

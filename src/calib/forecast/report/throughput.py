@@ -77,7 +77,7 @@ def modelled_throughput(step: JobStep, batch_tokens: float) -> Throughput:
 
 def _recomputed_flops(job: Job, site: ResolvedIsland) -> float:
     """A token's FLOPs that are done twice."""
-    recompute = job.plans([site.settings])["recompute"].item()
+    recompute = job.plan(site.run)["recompute"].item()
     return {"none": 0.0, "selective": job.attention_flops_per_token, "full": job.flops_per_token or 0}[
         recompute
     ] / PASSES

@@ -56,7 +56,7 @@ def _head_warnings(job: Job) -> Iterator[str]:
     shape = job.architecture
     if shape and shape.n_heads % shape.n_kv_heads:
         yield f"n_kv_heads = {shape.n_kv_heads} is implausible: it doesn't divide the {shape.n_heads} heads."
-    if shape and shape.d_model % shape.n_heads and not job.settings.get("head_dim"):
+    if shape and shape.d_model % shape.n_heads and not job.run["head_dim"].item():
         yield f"{shape.n_heads} heads don't divide d_model {shape.d_model}, so head_dim is taken as {shape.head_size}."
 
 
@@ -64,17 +64,15 @@ def _island_warnings(job: Job, site: ResolvedIsland) -> Iterator[str]:
     price = (site.usd_per_node_hour or 0) / site.gpus_per_node
     if price and not USD_PER_GPU_HOUR[0] <= price <= USD_PER_GPU_HOUR[1]:
         yield f"${price:.3g} a GPU-hour is implausible. Is the price a node's or a GPU's?"
-    gbit = site.settings.get("network_gbit_per_gpu")
+    gbit = site.stated("network_gbit_per_gpu")
     if gbit and not NETWORK_GBIT[0] <= gbit <= NETWORK_GBIT[1]:
         yield f"network_gbit_per_gpu = {gbit:g} is implausible. It is one GPU's, in Gb/s."
-    if site.settings.get("tp", 1) > site.gpus_per_node:
+    if site.stated("tp", 1) > site.gpus_per_node:
         yield "tp spans nodes, so every layer waits for the network."
-    if site.settings.get("cp", 1) > 1:
+    if site.stated("cp", 1) > 1:
         yield "the traffic of context parallelism is not modelled, so the step is too fast."
     if job.architecture:
-        yield from _stage_warnings(
-            job.architecture.n_layers, site.settings.get("pp", 1), site.settings.get("pp_interleave", 1)
-        )
+        yield from _stage_warnings(job.architecture.n_layers, site.stated("pp", 1), site.stated("pp_interleave", 1))
 
 
 def stages_are_even(n_layers: int, pp: int) -> bool:
@@ -108,13 +106,14 @@ def correction_warnings(step: JobStep) -> Iterator[str]:
 
 def batch_warnings(step: JobStep) -> Iterator[str]:
     """A warning if the batch leaves replicas idle, and an error if it contradicts `grad_accum`."""
-    plans = [island.forecast.costed.rows.row(0, named=True) for island in step.islands]
-    places = sum(plan["dp"] * plan["micro_batch"] * plan["micro_batches"] for plan in plans)
+    plans = [island.forecast.costed.plans for island in step.islands]
+    places = sum(int((plan.dp * plan.micro_batch * plan.micro_batches).item()) for plan in plans)
     training, sequences = step.job.scenario.training, step.job.sequences or 0
-    if len(plans) == 1 and training.micro_batch and training.grad_accum not in (None, plans[0]["micro_batches"]):
+    first = plans[0]
+    if len(plans) == 1 and training.micro_batch and training.grad_accum not in (None, first.micro_batches.item()):
         raise InputError(
-            f"dp {plans[0]['dp']} × micro_batch {training.micro_batch} × grad_accum {training.grad_accum} is not the "
-            f"batch of {sequences:,} sequences. Leave grad_accum out."
+            f"dp {first.dp.item():.0f} × micro_batch {training.micro_batch} × grad_accum {training.grad_accum} is not "
+            f"the batch of {sequences:,} sequences. Leave grad_accum out."
         )
     if 1 - sequences / places > WORST_IDLE_SHARE:
         yield (

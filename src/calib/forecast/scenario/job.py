@@ -1,9 +1,9 @@
-"""A scenario worked out: the model's size, the batch, and each island's device and row of a run table."""
+"""A scenario resolved: the model's size, the batch, and each island's device and row of a run table."""
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import msgspec
@@ -31,6 +31,7 @@ ATTENTION_FLOPS = 12  # a token, layer, unit of width and key: two products, bot
 PASSES = 3  # the step's FLOPs over the forward pass's
 BATCH_TOLERANCE = 1e-6
 _SHAPE = tuple(field.name for field in fields(Architecture))
+_NOT_OF_AN_ISLAND = ("global_batch", "n_params", "n_active_params")  # the job has these
 _LEAST_SHAPE = ("n_layers", "d_model", "n_heads")
 
 
@@ -44,7 +45,11 @@ class ResolvedIsland:
     gpus_per_node: int
     n_gpus: int
     usd_per_node_hour: float | None
-    settings: Mapping[str, Any]  # its row of a run table, without the batch
+    run: pl.DataFrame  # its row of a run table, without the batch
+
+    def stated(self, column: str, default: Any = None) -> Any:
+        """What the scenario says of a column."""
+        return self.run[column].item() or default
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,7 +59,7 @@ class Job:
     scenario: Scenario
     catalogue: Catalogue
     sites: tuple[ResolvedIsland, ...]
-    settings: Mapping[str, Any]  # what the islands share
+    run: pl.DataFrame  # what the islands' rows share
     precision: str
     architecture: Architecture | None
     n_params: float | None
@@ -110,34 +115,38 @@ class Job:
         lacking = [need for need, given in needs.items() if not given]
         return f"it needs {'; '.join(lacking)}" if lacking else None
 
-    def plans(self, rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
-        """Rows of a run table, resolved."""
-        return resolve_plans(_frame(rows), self.catalogue)
+    def plan(self, run: pl.DataFrame, **changes: int | None) -> pl.DataFrame:
+        """A row of a run table with some columns changed, resolved."""
+        return resolve_plans(
+            run.with_columns(**{name: pl.lit(value) for name, value in changes.items()}), self.catalogue
+        )
 
 
-def _frame(rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
-    return pl.DataFrame(list(rows), PLAN_COLUMNS)
+def _run(*tables: object) -> pl.DataFrame:
+    """A scenario's tables as one row of a run table. The last table that settles a setting, by any key, wins."""
+
+    def cell(name: str) -> object:
+        keys = next((pair for pair in SETTLED_BY.items() if name in pair), (name,))
+        stating = (table for table in reversed(tables) if any(getattr(table, key, None) is not None for key in keys))
+        return None if name in _NOT_OF_AN_ISLAND else getattr(next(stating, None), name, None)
+
+    return pl.DataFrame([pl.Series(name, [cell(name)], dtype, strict=False) for name, dtype in PLAN_COLUMNS.items()])
 
 
-def _given(table: msgspec.Struct) -> dict[str, Any]:
-    """A table's keys that are columns of a run table, and were given."""
-    values = {key: value for key, value in msgspec.structs.asdict(table).items() if key in PLAN_COLUMNS}
-    if isinstance(values.get("recompute"), bool):
-        values["recompute"] = str(values["recompute"])
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _shape(model: Model, config: Architecture | Experts | None) -> dict[str, Any]:
-    """The keys of [model] outrank those of its preset or config."""
+def _base(model: Model, config: Architecture | Experts | None) -> Architecture | None:
+    """The preset or config, which the keys of [model] outrank."""
     base = find_preset(model.preset) if model.preset is not None else config
     if model.preset is not None and base is None:
         raise InputError(f"[model] there is no preset {model.preset!r}. {did_you_mean(model.preset, PRESETS)}")
-    shape = asdict(base) if isinstance(base, Architecture) else {}
-    shape |= {name: value for name, value in _given(model).items() if name in _SHAPE}
-    lacking = [name for name in _LEAST_SHAPE if name not in shape]
-    if shape and lacking:
+    return base if isinstance(base, Architecture) else None
+
+
+def _architecture(run: pl.DataFrame, plan: pl.DataFrame) -> Architecture | None:
+    if not any(run[name].count() for name in _SHAPE):
+        return None
+    if lacking := [name for name in _LEAST_SHAPE if not run[name].count()]:
         raise InputError(f"[model] gives a shape without {' and '.join(lacking)}. Add them, or name a preset.")
-    return shape
+    return Architecture(**{name: plan[name].item() for name in _SHAPE})
 
 
 def _parameters(model: Model, shape: Architecture | None, config: object) -> tuple[float | None, float | None]:
@@ -190,14 +199,8 @@ def _names(islands: Sequence[Island], catalogue: Catalogue) -> Iterator[str]:
     return (f"{name}-{number}" if repeats[name] > 1 else name for number, name in enumerate(names, 1))
 
 
-def _overridden(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """An island's own setting also outranks a shared one that goes by the other of its two keys."""
-    settled = {key for keys in SETTLED_BY.items() if own.keys() & keys for key in keys}
-    return {**{key: value for key, value in shared.items() if key not in settled}, **own}
-
-
 def _sites(
-    scenario: Scenario, shared: Mapping[str, Any], catalogue: Catalogue
+    scenario: Scenario, shared: Sequence[object], catalogue: Catalogue
 ) -> tuple[list[ResolvedIsland], Catalogue]:
     sites: list[ResolvedIsland] = []
     for island, name in zip(scenario.island, _names(scenario.island, catalogue), strict=True):
@@ -207,16 +210,15 @@ def _sites(
         nodes, n_gpus = _size(island, gpus_per_node, place)
         per_gpu = island.usd_per_gpu_hour
         price = island.usd_per_node_hour if per_gpu is None else per_gpu * gpus_per_node
-        own = {**_given(island), **_given(island.layout), "device": device.id, "n_gpus": n_gpus}
-        settings = _overridden(shared, own)
-        sites.append(ResolvedIsland(name, device, nodes, gpus_per_node, n_gpus, price, settings))
+        run = _run(*shared, island, island.layout).with_columns(device=pl.lit(device.id), n_gpus=n_gpus)
+        sites.append(ResolvedIsland(name, device, nodes, gpus_per_node, n_gpus, price, run))
     return sites, catalogue
 
 
 def _batch_tokens(scenario: Scenario, sites: Sequence[ResolvedIsland], catalogue: Catalogue) -> float | None:
     training, sequences = scenario.training, scenario.training.global_batch
     if sequences is None and training.grad_accum and sites:
-        implied = resolve_plans(_frame([site.settings for site in sites]), catalogue)["global_batch"]
+        implied = resolve_plans(pl.concat(site.run for site in sites), catalogue)["global_batch"]
         sequences = None if implied.has_nulls() else int(implied.sum())
     if (
         training.batch_tokens
@@ -248,15 +250,14 @@ def resolve_job(
     measured: Collection[str] = (),
 ) -> Job:
     """The job that a scenario describes. `config` is what its `hf_config` holds; `measured` devices have models."""
-    shape = _shape(scenario.model, config)
-    settings = {**shape, **_given(scenario.training), **_given(scenario.layout)}
-    settings.pop("global_batch", None)
-    plan = resolve_plans(_frame([settings]), catalogue).row(0, named=True)
-    if plan["fault"]:
-        raise InputError(f"{plan['fault']}.")
-    architecture = Architecture(**{name: plan[name] for name in _SHAPE}) if shape else None
+    shared = (_base(scenario.model, config), scenario.model, scenario.training, scenario.layout)
+    run = _run(*shared)
+    plan = resolve_plans(run, catalogue)
+    if fault := plan["fault"].item():
+        raise InputError(f"{fault}.")
+    architecture = _architecture(run, plan)
     n_params, n_active_params = _parameters(scenario.model, architecture, config)
-    sites, catalogue = _sites(scenario, settings, catalogue)
+    sites, catalogue = _sites(scenario, shared, catalogue)
     for site in sites:
         _check_known(site, catalogue, measured)
     if scenario.diloco and scenario.diloco.overlap_steps > scenario.diloco.stride_steps:
@@ -267,8 +268,8 @@ def resolve_job(
         scenario=scenario,
         catalogue=catalogue,
         sites=tuple(sites),
-        settings=settings,
-        precision=plan["precision"],
+        run=run,
+        precision=plan["precision"].item(),
         architecture=architecture,
         n_params=n_params,
         n_active_params=n_active_params,

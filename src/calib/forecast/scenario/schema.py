@@ -1,6 +1,5 @@
 """A scenario: what is to be trained, how, where and at what price."""
 
-import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -163,18 +162,6 @@ _EITHER_OR = (
     ("measured", "tokens_per_s", "tokens_per_s_per_gpu", "step_time_s"),
     ("reliability", "checkpoint_s", "storage_gb_per_s", "replay_fraction"),
 )
-_PLAIN_WORDS = {
-    r"Expected `float` >= 1e-12": "expected a number above 0",
-    r"Expected `(?:int|float)` ([<>]=) (\S+)": r"expected a number \1 \2",
-    r"`int(?: \| null)?`": "a whole number",
-    r"`float(?: \| null)?`": "a number",
-    r"`(?:bool \| )?str(?: \| bool)?(?: \| null)?`": "text",
-    r"`bool(?: \| null)?`": "true or false",
-    r"`object(?: \| null)?`": "a table",
-    r"`array`": "a list",
-    r"Object missing required field": "it needs",
-    r"^Expected": "expected",
-}
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -196,7 +183,7 @@ def parse_scenario(text: str) -> Scenario:
     try:
         return msgspec.convert(document, Scenario, strict=False)  # so that 4e3 is a whole number
     except msgspec.ValidationError as error:
-        raise InputError(_in_plain_words(str(error))) from None
+        raise InputError(f"{error}.") from None
 
 
 def _check_keys(table: Mapping[str, Any], name: str) -> None:
@@ -213,11 +200,3 @@ def _check_keys(table: Mapping[str, Any], name: str) -> None:
         given = [key for key in rivals if home == name and key in table]
         if len(given) > 1:
             raise InputError(f"[{name}] has both {given[0]} and {given[1]}. Keep one of them.")
-
-
-def _in_plain_words(message: str) -> str:
-    cause, _, place = message.partition(" - at `$.")
-    for pattern, words in _PLAIN_WORDS.items():
-        cause = re.sub(pattern, words, cause)
-    place = re.sub(r"\[(\d+)\]", lambda number: f" {int(number[1]) + 1}", place.rstrip("`")).replace(".", ": ")
-    return f"{place}: {cause}."

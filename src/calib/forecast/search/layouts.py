@@ -11,7 +11,7 @@ from calib.forecast.correction.forecaster import AppliedCorrection, Forecast, Fo
 from calib.forecast.report.batch_split import Staircase, staircase
 from calib.forecast.report.job_step import lines_of
 from calib.forecast.report.warnings import stages_are_even
-from calib.forecast.scenario.defaults import PLAN_COLUMNS, SETTLED_BY, resolve_plans
+from calib.forecast.scenario.defaults import SETTLED_BY, resolve_plans
 from calib.forecast.scenario.job import Job, ResolvedIsland
 from calib.forecast.step.memory import activations_gib, state_gib, usable_gib
 from calib.warehouse.errors import InputError
@@ -38,7 +38,7 @@ class Option:
 def _choices(job: Job, pool: ResolvedIsland) -> dict[str, Sequence[Any]]:
     """The values to try of each setting that the scenario leaves open. Tensor parallelism stays inside a node."""
     layers = job.architecture.n_layers if job.architecture else 1
-    unfused = job.plans([pool.settings])["attention_kernel"].item() == "unfused"
+    unfused = job.plan(pool.run)["attention_kernel"].item() == "unfused"
     choices: dict[str, Sequence[Any]] = {
         "tp": [tp for tp in range(1, pool.gpus_per_node + 1) if pool.gpus_per_node % tp == 0],
         "pp": [pp for pp in range(1, layers + 1) if stages_are_even(layers, pp)],
@@ -47,13 +47,13 @@ def _choices(job: Job, pool: ResolvedIsland) -> dict[str, Sequence[Any]]:
         "recompute": ("none", "selective", "full") if unfused else ("none", "full"),  # flash keeps no scores anyway
         "micro_batch": MICRO_BATCHES,
     }
-    return {name: values for name, values in choices.items() if not {name, SETTLED_BY.get(name)} & set(pool.settings)}
+    stated = {column.name for column in pool.run if column.count()}
+    return {name: values for name, values in choices.items() if not {name, SETTLED_BY.get(name)} & stated}
 
 
 def _candidates(job: Job, pool: ResolvedIsland, sizes: Sequence[int], batch: int) -> pl.DataFrame:
     """Resolved plans with a full pipeline, for each size of island and each layout that divides it."""
-    settings = {name: value for name, value in pool.settings.items() if name not in ("n_gpus", "grad_accum")}
-    rows = pl.DataFrame([settings], PLAN_COLUMNS)
+    rows = pool.run.with_columns(grad_accum=None)
     tp, pp, cp = (col(name).fill_null(1) for name in ("tp", "pp", "cp"))
     gpus = [min(nodes * pool.gpus_per_node, pool.n_gpus) for nodes in sizes]
     for name, values in {"n_gpus": gpus, **_choices(job, pool)}.items():

@@ -1,4 +1,4 @@
-"""One training step as an execution graph: the schedule's operations, laid out on the streams of each pipeline stage."""
+"""One training step as an execution graph: the schedule's operations, on the streams of each pipeline stage."""
 
 import math
 from collections import deque

@@ -7,7 +7,7 @@ import numpy as np
 
 from calib.forecast.step.config_arrays import Floats, PlanArrays
 from calib.forecast.step.op_costs import OperationCosts, uncalibrated
-from calib.forecast.step.operation import Beside, Cost, Operation, Operations, Transfer
+from calib.forecast.step.operation import Beside, Cost, Operation, Operations, Powers, Transfer
 from calib.warehouse.operations import ATTENTION_BACKWARD_FLOPS
 
 # What whole runs may correct, with the width of each normal prior. All but the last are logarithms of scales.
@@ -55,7 +55,7 @@ def step_operations(plans: PlanArrays, costs: OperationCosts) -> Operations:
     fused = np.where(plans.compile, COMPILED_TRAFFIC, 1.0)
     memory_bound = _pair(costs.moving("layer", fused * _layer_traffic(plans)))
     tp_all_reduce = _collective("all_reduce", activation_bytes, plans.tp, plans.gpus_per_node, plans, costs)
-    by_head_size = {"attention": 1, "head_size_exponent": np.log(plans.head_dim / USUAL_HEAD_SIZE)}
+    by_head_size: Powers = {"attention": 1, "head_size_exponent": np.log(plans.head_dim / USUAL_HEAD_SIZE)}
 
     def layer(way: int) -> list[Operation]:
         return [

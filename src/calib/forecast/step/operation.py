@@ -10,6 +10,7 @@ from calib.forecast.step.config_arrays import Flags, Floats
 
 # Seconds, stacked on the part of them that calibrated models gave: sums and multiples then keep track of both.
 Cost = Floats
+Powers = Mapping[str, Floats | Flags | float]  # of the correction's parameters
 # `forward` and `backward` are one layer's passes on one micro-batch. The head's two run on the last stage, a `send`
 # follows each chunk of layers, and the rest happen once in a step.
 Phase = Literal["start", "forward", "head_forward", "head_backward", "backward", "send", "embedding", "update"]
@@ -40,7 +41,7 @@ class Operation:
     part: str  # reported as `time_PART_s`
     cost: Cost | Transfer
     stream: str = "compute"
-    scaled_by: Mapping[str, Floats | Flags | float] = field(default_factory=dict)  # parameters, with their powers
+    scaled_by: Powers = field(default_factory=dict)
     overlap: Beside | None = None  # with none, the pass waits for it
     name: str | None = None  # in the graph, if not its part's
 

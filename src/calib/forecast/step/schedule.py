@@ -131,7 +131,7 @@ def _kind(stream: str) -> str:
 
 
 def schedule(plans: PlanArrays, operations: Operations, theta: Floats = UNCORRECTED) -> Schedule:
-    """Lay out plans' operations under a correction. Several corrections, as rows of `theta`, give a row of times each."""
+    """Lay out plans' operations under a correction. Each row of `theta` gives a row of times."""
     logs = dict(zip(PRIOR_WIDTHS, np.moveaxis(theta, -1, 0)[..., None], strict=True))
     inside, across = np.exp(logs["inside_nodes"]), np.exp(logs["across_nodes"])
 
