@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calib.ingest.text import decode_text
+from calib.ingest.text import decode_start, decode_text
 
 TEXT = "time (µs);site\n10,5;Zürich – Süd\n"
 
@@ -13,8 +13,11 @@ def test_every_encoding_and_line_end_gives_the_same_text(encoding, line_end):
     assert decode_text(TEXT.replace("\n", line_end).encode(encoding)) == TEXT
 
 
-def test_a_legacy_byte_does_not_spoil_the_utf8_around_it():
-    assert decode_text("Zürich ".encode() + "µs".encode("latin-1")) == "Zürich µs"
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+def test_the_start_of_a_file_is_never_cut_inside_a_character(encoding):
+    text = "time (µs);site;🙂;Zürich – Süd;a;b;c;d" * 3
+    starts = [decode_start(text.encode(encoding), size) for size in range(24, 96, 4)]
+    assert all(len(start) >= 5 and text.startswith(start) for start in starts)
 
 
 def test_marks_of_joined_files_are_removed():

@@ -1,9 +1,9 @@
 """Telling a PyTorch Profiler trace from the files that lie beside it."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
-from itertools import chain
 
 from calib.ingest.content import Content
 
@@ -20,21 +20,21 @@ _LOOKALIKES = {
     rb"\s*\[\s*\[(?:\s*-?\d+\s*,){3}\s*-?\d+\s*[,\]]": "a list of numbers, such as a memory timeline, not a trace",
     rb'\s*\{\s*"rocprofiler-sdk-tool"': "rocprofiler's own output, not a PyTorch Profiler trace",
 }
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def utf8_chunks(content: Content) -> Iterator[bytes]:
     """The content as UTF-8 with no byte-order mark, even if an editor or a shell saved it otherwise."""
-    chunks = content.chunks(CHUNK_BYTES)
-    if content.head.startswith(_WIDE_MARKS):
-        return (text.encode() for text in codecs.iterdecode(chunks, "utf-16", errors="replace"))
-    return filter(None, chain([next(chunks, b"").removeprefix(codecs.BOM_UTF8)], chunks))
+    return _as_utf8(content.chunks(CHUNK_BYTES), content.head)
+
+
+def _as_utf8(chunks: Iterator[bytes], head: bytes) -> Iterator[bytes]:
+    if _LOST_START.match(head) or (encoding := json.detect_encoding(head)) == "utf-8":
+        return chunks
+    return (text.encode() for text in codecs.iterdecode(chunks, encoding, errors="replace"))
 
 
 def _head(content: Content) -> bytes:
-    if content.head.startswith(_WIDE_MARKS):
-        return content.head.decode("utf-16", errors="replace").encode()
-    return content.head.removeprefix(codecs.BOM_UTF8)
+    return b"".join(_as_utf8(iter([content.head]), content.head))
 
 
 def starts_like_a_trace(content: Content) -> bool:

@@ -7,10 +7,12 @@ from calib.ingest.tables.dates import parse_moment, parse_moments
 from calib.warehouse.errors import InputError
 
 DAYS = ["2026-01-19", "2026/1/19", "20260119", "19.01.2026", "19/01/26", "1/19/2026", "19-Jan-26", "19 January 2026",
-        "Mon, Jan 19th, 2026", "2026-W04", "46041"]  # fmt: skip
+        "Mon, Jan 19th, 2026", "2026-W04", "46041", "2026-Jan-19", "19Jan26", "19. Januar 2026", "2026-01-19 UTC",
+        "2026-01-19+00:00"]  # fmt: skip
 MOMENTS = ["2026-01-19T14:30:00Z", "2026-01-19 14:30", "2026-01-19T15:30:00.000+01:00", "2026-01-19 09:00:00-0530",
            "1/19/2026 2:30 PM", "19.01.2026, 14:30:00 UTC", "20260119T143000Z", "1768833000", "1768833000000",
-           "46041,6041666667", "Mon Jan 19 14:30:00 2026"]  # fmt: skip
+           "46041,6041666667", "Mon Jan 19 14:30:00 2026", "2026-01-19 15:30 GMT+1", "20260119_143000",
+           "2026-01-19 14:30:00 +0000 UTC", "Jan 19, 2026 at 2:30 p.m."]  # fmt: skip
 
 
 def test_common_spellings_of_a_day():
@@ -45,7 +47,21 @@ def test_one_date_of_a_column_settles_the_order_of_all(other, first):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "soon", "2026-02-30", "2026-01-19 25:00", "2026-01-19 14:30 CST", "41", "0001-01-01"]
+    "text",
+    [
+        "",
+        "soon",
+        "2026-02-30",
+        "2026-01-19 25:00",
+        "2026-01-19 14:30 CST",
+        "41",
+        "0001-01-01",
+        "Jan 2026",
+        "19 Jan",
+        "14:30",
+        "010203",
+        "1.2.3",
+    ],
 )
 def test_what_is_no_date_is_refused(text):
     with pytest.raises(InputError, match="is not a date"):
@@ -61,3 +77,12 @@ def test_a_typed_column_in_another_zone_gives_utc():
 def test_a_tables_message_names_the_line_of_a_doubtful_date(read):
     with pytest.raises(InputError, match=r"line 3, column 'Date': '01/02/2026'.*--date-order"):
         read("tokens_per_s,Date\n1,01/01/2026\n2,01/02/2026\n")
+
+
+def test_a_year_in_front_is_followed_by_the_month_whatever_the_order_of_other_dates():
+    assert parse_moments(pl.Series(["13/02/2026", "2026/2/1"]), "dmy")[1] == datetime(2026, 2, 1)
+
+
+def test_a_column_with_both_orders_is_refused():
+    with pytest.raises(InputError, match="'02/13/2026' is not a date"):
+        parse_moments(pl.Series(["13/02/2026", "02/13/2026"]), None)
