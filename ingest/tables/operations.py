@@ -93,7 +93,11 @@ def shapes_of(table: Table) -> pl.DataFrame:
     )
     for op in sorted(set(rows["op"].unique()) & FAMILIES.keys()):
         table.require(_required(FAMILIES[op]), f"a table of {op}")
-    return rows.with_columns(_completed(column) for column in DIMENSIONS.values())
+    completed = rows.with_columns(_completed(column) for column in DIMENSIONS.values())
+    if "nodes" in table and "timing" in table:  # a trace leaves `nodes` empty where it can't tell
+        unknown = rows["nodes"].is_null() & (rows["timing"] != "benchmark").fill_null(False)
+        completed = completed.with_columns(nodes=pl.when(~unknown).then("nodes"))
+    return completed
 
 
 def respelt(cells: pl.Series, spell: Callable[[str], str]) -> pl.Series:

@@ -149,7 +149,7 @@ def prune_events(connection: Connection, before: datetime) -> pl.DataFrame:
     )
     ids = [pruned["source_id"].to_list()]
     if len(pruned):
-        for table in ("events", "event_labels"):
+        for table in ("events", "event_labels", "kernels", "stream_waits"):
             connection.execute(f"delete from _store.{table} where source_id in (select unnest(?))", ids)
         connection.execute("update _store.sources set events_pruned = true where source_id in (select unnest(?))", ids)
     return pruned

@@ -53,7 +53,9 @@ def ingest(
         context.database, Rules(context.settings.labels, labels, read_options), context.catalogue, relabel=relabel
     )
     roots = [Path(path).expanduser() for path in _flattened(paths)]
-    return loader.load(discover(roots, context.path, outputs), read)
+    outcomes = loader.load(discover(roots, context.path, outputs), read)
+    context.store_catalogue()
+    return outcomes
 
 
 def list_sources(context: Context) -> pl.DataFrame:

@@ -25,6 +25,8 @@ create table if not exists _store.sources (
     message varchar,
     events_pruned boolean not null default false
 );
+alter table _store.sources add column if not exists read_options varchar;
+alter table _store.sources add column if not exists revision integer;  -- how often it was read again; null for never
 
 -- The last outcome at each path, so that an unchanged file needn't be opened again.
 create table if not exists _store.files (
@@ -39,7 +41,7 @@ create table if not exists _store.files (
 
 create table if not exists _store.forgotten (former_id integer not null, digest varchar not null, path varchar not null);
 
-create or replace view sources as select * exclude (digest) from _store.sources;
+create or replace view sources as select * exclude (digest, read_options, revision) from _store.sources;
 
 create or replace view refusals as
 select path, status, message, seen_at from _store.files where status <> 'stored';
