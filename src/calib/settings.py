@@ -61,4 +61,4 @@ def load_settings(warehouse_path: Path) -> Settings:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     except (tomllib.TOMLDecodeError, msgspec.ValidationError, InputError) as error:
-        raise InputError(f"{path}: {error}. See docs/settings.md for the keys.") from None
+        raise InputError(f"{path}: {error}. See docs/commands.md for the keys.") from None
