@@ -33,7 +33,7 @@ _DESCRIBERS = {
     **dict.fromkeys(compute_ops.CONVOLUTIONS, compute_ops.describe_convolution),
 }
 _CLAIMS = {name: int(Claim.GEMM if name in compute_ops.GEMMS else Claim.FUSED) for name in _DESCRIBERS}
-_TYPES = {**SHAPE_COLUMNS, "sequence": WHOLE, "per_rank": FLAG}
+_FIELDS = dict.fromkeys(("op", "dtype", "excluded", "operator", "group"), TEXT) | {"sequence": WHOLE, "per_rank": FLAG}
 
 
 def claim(timeline: Timeline) -> pl.Expr:
@@ -53,12 +53,14 @@ def describe_callees(rows: pl.DataFrame, timeline: Timeline, envelope: Envelope)
         if call is not None:
             call = _in_range(call)
             traits = Traits() if collective else traits_of(name, call, Inputs(args), args.strides)
-            described.append((label, signature, collective, call.sized, name, *call, *traits))
+            fields = (*(getattr(call, field) for field in _FIELDS), *map(call.shape.get, SHAPE_COLUMNS))
+            described.append((label, signature, collective, call.sized, name, *fields, *traits))
     schema = {
         **{column: rows.schema[column] for column in CALLEE},
         "sized": FLAG,
         "name": TEXT,
-        **{field: _TYPES.get(field, TEXT) for field in Call._fields},
+        **_FIELDS,
+        **SHAPE_COLUMNS,
         **TRAIT_COLUMNS,
     }
     frame = pl.DataFrame(described, schema, orient="row")
@@ -79,11 +81,11 @@ def _describe_communication(name: str, args: Args, envelope: Envelope) -> Call |
     if call := describe_collective(name, args, envelope):
         return call
     if (args.collective or name).endswith("barrier"):
-        return Call("custom", bytes=0, excluded="a barrier moves no data")
+        return Call("custom", shape={"bytes": 0}, excluded="a barrier moves no data")
     return Call("custom", excluded="a collective of no known kind") if args.dims or args.collective else None
 
 
 def _in_range(call: Call) -> Call:
-    if any(type(value) is int and abs(value) > MAX_SIZE for value in call):
+    if any(type(value) is int and abs(value) > MAX_SIZE for value in (*call.shape.values(), call.sequence)):
         return Call(call.op, call.dtype, excluded="impossibly large tensors")
     return call

@@ -48,14 +48,14 @@ def describe_collective(name: str, args: Args, envelope: Envelope) -> Call | Non
     if op is None:
         return None
     call = _from_counts(op, args, envelope) if args.collective else _from_tensors(op, name, Inputs(args))
-    return call._replace(ranks=_PAIR, nodes=None, group=None) if op == "send_recv" else call
+    return call._replace(shape={**call.shape, "ranks": _PAIR, "nodes": None}, group=None) if op == "send_recv" else call
 
 
 def detail(call: Call | None) -> int:
     """How much a description tells. Of the events around a collective's launch, the most telling describes it."""
     if call is None:
         return 0
-    known = (call.bytes is not None, call.operator is not None, call.ranks is not None, call.dtype != UNKNOWN_DTYPE)
+    known = (call.sized, call.operator is not None, call.shape.get("ranks") is not None, call.dtype != UNKNOWN_DTYPE)
     return 1 + sum(flag << place for place, flag in enumerate(reversed(known)))
 
 
@@ -67,9 +67,11 @@ def _from_counts(op: str, args: Args, envelope: Envelope) -> Call:
     return Call(
         op,
         dtype,
-        bytes=None if elements is None else size_in_bytes(elements, dtype),
-        ranks=whole_number(loaded(args.group_size)) or None,
-        nodes=_nodes(members, len(envelope.devices)),
+        {
+            "bytes": None if elements is None else size_in_bytes(elements, dtype),
+            "ranks": whole_number(loaded(args.group_size)) or None,
+            "nodes": _nodes(members, len(envelope.devices)),
+        },
         operator=f"nccl:{args.collective}",
         group=None if name is None else xxhash.xxh32_hexdigest(f"{name}{members}".encode()),
         sequence=whole_number(loaded(args.sequence)),
@@ -90,10 +92,10 @@ def _from_tensors(op: str, name: str, inputs: Inputs) -> Call:
         return Call(op)
     sizes, dtype = [sum(tensor.bytes for tensor in slot) for slot in slots[:2]], slots[0][0].dtype
     if op in _SHARDED and len(sizes) == _PAIR and 0 < min(sizes) < max(sizes):
-        return Call(op, dtype, bytes=max(sizes), ranks=max(sizes) // min(sizes))
+        return Call(op, dtype, {"bytes": max(sizes), "ranks": max(sizes) // min(sizes)})
     if name.startswith("c10d::") and op != "all_reduce":  # its first slot is the output, so the annotation knows better
         return Call(op)
-    return Call(op, dtype, bytes=sizes[0], per_rank=op in ("all_gather", "gather"))
+    return Call(op, dtype, {"bytes": sizes[0]}, per_rank=op in ("all_gather", "gather"))
 
 
 def settle_collectives(calls: pl.DataFrame, envelope: Envelope) -> pl.DataFrame:

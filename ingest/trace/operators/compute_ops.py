@@ -86,7 +86,7 @@ def describe_gemm(name: str, inputs: Inputs) -> Call:
         m = -(-m // batch)
     elif batch and not right_batch:
         n = -(-n // batch)
-    return Call("gemm", left.dtype, m=m, n=n, k=k, batch=batch)
+    return Call("gemm", left.dtype, {"m": m, "n": n, "k": k, "batch": batch})
 
 
 def describe_attention(name: str, inputs: Inputs) -> Call:
@@ -97,17 +97,12 @@ def describe_attention(name: str, inputs: Inputs) -> Call:
     if slots.heads_first:
         seq_q, heads, seq_kv, kv_heads = heads, seq_q, kv_heads, seq_kv
     causal, reach = inputs.value(slots.causal), inputs.value(slots.window)
+    window = reach + 1 if type(reach) is int and 0 <= reach < seq_kv - 1 else None
     return Call(
         "attention_backward" if name.endswith("backward") else "attention",
         query.dtype,
-        batch=batch,
-        heads=heads,
-        kv_heads=kv_heads,
-        seq_q=seq_q,
-        seq_kv=seq_kv,
-        head_dim=head_dim,
-        causal=bool(causal),
-        window=reach + 1 if type(reach) is int and 0 <= reach < seq_kv - 1 else None,
+        {"batch": batch, "heads": heads, "kv_heads": kv_heads, "seq_q": seq_q, "seq_kv": seq_kv}
+        | {"head_dim": head_dim, "causal": bool(causal), "window": window},
         excluded="the trace doesn't record whether attention is causal" if causal is None else None,
     )
 
@@ -127,10 +122,11 @@ def describe_convolution(name: str, inputs: Inputs) -> Call:
         mask = [flag is True for flag in wanted] if isinstance(wanted, list) else [True, True]
         m = images * prod(extent if transposed else output.dims[2:])
         moved += output.bytes + mask[0] * source.bytes + mask[1] * weight.bytes
-        return Call("convolution_backward", source.dtype, m=m, n=n, k=k, batch=groups * sum(mask[:2]), bytes=moved)
+        shape = {"m": m, "n": n, "k": k, "batch": groups * sum(mask[:2]), "bytes": moved}
+        return Call("convolution_backward", source.dtype, shape)
     geometry = [_per_axis(inputs.value(slot), len(window)) for slot in (slots.stride, slots.padding, slots.dilation)]
     if not all(geometry) or min(geometry[0]) < 1:
-        return Call("convolution", source.dtype, bytes=moved, excluded="the trace doesn't record the stride")
+        return Call("convolution", source.dtype, {"bytes": moved}, excluded="the trace doesn't record the stride")
     axes = list(zip(extent, window, *geometry, strict=True))
     if transposed:  # the same products as the convolution that maps its output to its input
         positions = prod(extent)
@@ -139,7 +135,7 @@ def describe_convolution(name: str, inputs: Inputs) -> Call:
         positions = prod((x + 2 * p - d * (w - 1) - 1) // s + 1 for x, w, s, p, d in axes)
         written = filters * positions
     moved += size_in_bytes(images * written, source.dtype)
-    return Call("convolution", source.dtype, m=images * positions, n=n, k=k, batch=groups, bytes=moved)
+    return Call("convolution", source.dtype, {"m": images * positions, "n": n, "k": k, "batch": groups, "bytes": moved})
 
 
 def _per_axis(value: Any, axes: int) -> list[int]:

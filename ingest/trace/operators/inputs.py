@@ -1,5 +1,6 @@
 """An operator's recorded arguments, and the description of a call that is made from them."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -20,20 +21,7 @@ class Call(NamedTuple):
 
     op: str
     dtype: str = UNKNOWN_DTYPE
-    m: int | None = None
-    n: int | None = None
-    k: int | None = None
-    batch: int | None = None
-    heads: int | None = None
-    kv_heads: int | None = None
-    seq_q: int | None = None
-    seq_kv: int | None = None
-    head_dim: int | None = None
-    causal: bool | None = None
-    window: int | None = None
-    bytes: int | None = None
-    ranks: int | None = None
-    nodes: int | None = None
+    shape: Mapping[str, int | None] = {}  # by the names of `DIMENSIONS`
     excluded: str | None = None
     operator: str | None = None  # if the event's own name says less
     group: str | None = None  # a mark of a collective's process group
@@ -43,7 +31,7 @@ class Call(NamedTuple):
     @property
     def sized(self) -> bool:
         """Whether the amount of work is known."""
-        return not (self.bytes is None and self.m is None and self.heads is None)
+        return any(self.shape.get(size) is not None for size in ("bytes", "m", "heads"))
 
 
 class Tensor(NamedTuple):

@@ -135,4 +135,4 @@ def describe_traffic(name: str, inputs: Inputs) -> Call:
         moved = rule(inputs)
     except (IndexError, ValueError):
         moved = _touches_arguments(inputs)
-    return Call(op, inputs.main_dtype(), bytes=moved)
+    return Call(op, inputs.main_dtype(), {"bytes": moved})

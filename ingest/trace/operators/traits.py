@@ -101,7 +101,12 @@ def _variant(words: dict[str, object]) -> str | None:
 def _of_gemm(name: str, call: Call, operands: list[_Operand]) -> Traits:
     bias = bool(_ADDS_BIAS.match(name))
     for left, right in pairwise(operand for operand in operands if operand.slot >= bias):
-        if left.strides and right.strides and len(left.dims) > 1 and [left.dims[-1]] == right.dims[-2:-1] == [call.k]:
+        if (
+            left.strides
+            and right.strides
+            and len(left.dims) > 1
+            and [left.dims[-1]] == right.dims[-2:-1] == [call.shape["k"]]
+        ):
             matrices = [(left.strides[-2:], left.dtype), (right.strides[-2:], right.dtype)]
             layout = "".join("n" if strides[1] == 1 else "t" for strides, _ in matrices)
             leading_bytes = [size_in_bytes(max(strides), dtype) for strides, dtype in matrices]
@@ -118,10 +123,10 @@ def _of_convolution(name: str, call: Call, operands: list[_Operand], inputs: Inp
         "bias": not backward and len(operands) > 2,
         "1x1": prod(window) == 1,
         "3x3": window == [3, 3],
-        "downsampling": 2 * (call.m or 0) <= images * prod(extent),
+        "downsampling": 2 * (call.shape["m"] or 0) <= images * prod(extent),
         "few_channels": group_channels < FEW_CHANNELS,
         "channels_last": source.strides and channels > 1 and source.strides[1] == 1 and prod(extent) > 1,
-        "two_gradients": backward and (call.batch or 0) > channels // group_channels,
+        "two_gradients": backward and (call.shape["batch"] or 0) > channels // group_channels,
     }
     return Traits(_variant(words))
 
