@@ -71,6 +71,11 @@ def attended_pairs() -> pl.Expr:
     return pl.when("causal").then(causal).otherwise(queries * reach)
 
 
+def _mean_head_dim() -> pl.Expr:
+    """Queries meet keys at `head_dim`, and scores meet values at `value_dim`."""
+    return (_real("head_dim") + pl.coalesce(_real("value_dim"), _real("head_dim"))) / 2
+
+
 def flops() -> pl.Expr:
     """A row's floating-point operations; null for collectives and memory-bound work."""
     passes = pl.when(pl.col("op") == "attention_backward").then(ATTENTION_BACKWARD_FLOPS).otherwise(1.0)
@@ -78,7 +83,7 @@ def flops() -> pl.Expr:
         pl.when(in_family("gemm") | in_family("convolution"))
         .then(2 * _real("m") * _real("n") * _real("k") * _real("batch"))
         .when(in_family("attention"))
-        .then(passes * 4 * _real("batch") * _real("heads") * _real("head_dim") * attended_pairs())
+        .then(passes * 4 * _real("batch") * _real("heads") * _mean_head_dim() * attended_pairs())
         .alias("flops")
     )
 
@@ -94,7 +99,7 @@ def memory_bytes() -> pl.Expr:
         pl.when(in_family("gemm"))
         .then(_real("batch") * (element_bytes() * (m + n) * k + output_bytes * m * n))
         .when(in_family("attention"))
-        .then(passes * element_bytes() * _real("batch") * _real("head_dim") * vectors)
+        .then(passes * element_bytes() * _real("batch") * _mean_head_dim() * vectors)
         .otherwise(_real("bytes"))
         .alias("memory_bytes")
     )

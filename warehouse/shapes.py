@@ -58,6 +58,14 @@ DIMENSIONS = {
             ("n_ranks", "num_ranks", "world_size", "n_gpus", "num_gpus"),
         ),
         ShapeColumn("nodes", "Collective: its nodes.", ("collective",), ("n_nodes", "num_nodes"), default=1),
+        ShapeColumn(
+            "value_dim",
+            "Attention: the size of a value head, if it isn't head_dim.",
+            _ATTENTION,
+            ("v_head_dim", "head_dim_v"),
+            optional=True,
+            since=2,
+        ),
     )
 }
 
