@@ -1,15 +1,19 @@
 """A trace's calls, costed with another device's models."""
 
+from collections.abc import Callable
+
 import polars as pl
 
-from calib.calibrate.steps_operators import Predictor
 from calib.warehouse.columns import SHAPE_KEY, TEXT
 from calib.warehouse.operations import COLLECTIVES
+from calib.warehouse.traits import TRAITS
+
+Predictor = Callable[[pl.DataFrame], pl.DataFrame]
 
 TIMES = ("predicted_us", "low_us", "high_us")
 NO_SHAPE = "the trace gives no shape for it"
 
-_SHAPE = ("op", "dtype", *SHAPE_KEY)
+_SHAPE = ("op", "dtype", "timing", *SHAPE_KEY, *TRAITS)
 _TRACE = ("source_id", "path", "rank", "device", "target_device")
 
 

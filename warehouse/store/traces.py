@@ -10,19 +10,22 @@ from calib.warehouse.columns import SHAPE_KEY
 from calib.warehouse.errors import CalibError
 from calib.warehouse.store.database import Connection, query
 from calib.warehouse.store.sources import LAST_SOURCE_ID, by_id
+from calib.warehouse.traits import TRAITS
 
 Grouping = Literal["operator", "annotation"]
 
-_LOWEST = "coalesce(list_min($sources::integer[]), 0)"
-_HIGHEST = f"coalesce(list_max($sources::integer[]), {LAST_SOURCE_ID})"
+LOWEST = "coalesce(list_min($sources::integer[]), 0)"
+HIGHEST = f"coalesce(list_max($sources::integer[]), {LAST_SOURCE_ID})"
 # The range lets DuckDB pass over the rows of other traces without reading them.
-_CHOSEN = f"""
-source_id between {_LOWEST} and {_HIGHEST}
+CHOSEN = f"""
+source_id between {LOWEST} and {HIGHEST}
 and ($sources::integer[] is null or source_id in (select unnest($sources::integer[])))
 and ($step::bigint is null or step = $step)
 """
-_COLLECTIVES = f"_store.collectives_of({_LOWEST}, {_HIGHEST})"  # of the chosen traces' whole jobs, and maybe more
-_SHAPE = ", ".join(f'"{column}"' for column in ("dtype", *SHAPE_KEY))
+_COLLECTIVES = f"_store.collectives_of({LOWEST}, {HIGHEST})"  # of the chosen traces' whole jobs, and maybe more
+SHAPE = ", ".join(f'"{column}"' for column in ("dtype", "timing", *SHAPE_KEY, *TRAITS))
+# The rows of `_store.coverage` that hold work which has no row in `measurements`.
+UNMEASURED = "reason not in ('measured', 'no_sizes', 'unknown_operator', 'unknown_work', 'launch_times', 'overhead')"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +60,8 @@ def step_rows(connection: Connection, selection: Selection) -> pl.DataFrame:
     return query(
         connection,
         f"""
-        select s.* from _store.steps_of({_LOWEST}, {_HIGHEST}) s left join _store.jobs j using (source_id)
-        where {_CHOSEN} order by coalesce(j.job, source_id), step nulls last, s.rank, source_id
+        select s.* from _store.steps_of({LOWEST}, {HIGHEST}) s left join _store.jobs j using (source_id)
+        where {CHOSEN} order by coalesce(j.job, source_id), step nulls last, s.rank, source_id
         """,
         asdict(selection),
     )
@@ -109,7 +112,7 @@ def collectives(connection: Connection, selection: Selection) -> pl.DataFrame:
         connection,
         f"""
         select source_id, path, c.* exclude (source_id) from {_COLLECTIVES} c join _store.sources using (source_id)
-        where {_CHOSEN} order by waiting_us desc nulls last, time_us desc, source_id
+        where {CHOSEN} order by waiting_us desc nulls last, time_us desc, source_id
         """,
         asdict(selection),
     )
@@ -133,16 +136,15 @@ def calls(connection: Connection, by: Grouping, selection: Selection, *, shapes:
         connection,
         f"""
         with work as (
-            select source_id, {by} as name, op, {_SHAPE + "," if shapes else ""} count(*) as calls,
+            select source_id, {by} as name, op, {SHAPE + "," if shapes else ""} count(*) as calls,
                    sum(time_us) as time_us, sum(flops) as flops, sum(memory_bytes) as memory_bytes,
                    sum(time_us) filter (memory_bytes is not null) as sized_us
             from _store.measurements
-            where source_id in (select source_id from _store.steps) and {_CHOSEN} group by all
+            where source_id in (select source_id from _store.steps) and {CHOSEN} group by all
             union all by name
             select source_id, {by} as name, sum(calls)::bigint as calls, sum(time_us) as time_us
             from _store.coverage
-            where reason not in ('measured', 'no_sizes', 'unknown_operator', 'unknown_work', 'launch_times', 'overhead')
-              and {_CHOSEN} group by all
+            where {UNMEASURED} and {CHOSEN} group by all
         )
         select path, rank, device, cluster, framework, work.* from work join _store.sources using (source_id)
         """,

@@ -52,6 +52,7 @@ create table if not exists _store.traces (
 );
 -- False for a trace that was read before kernels were stored.
 alter table _store.traces add column if not exists has_kernels boolean default false;
+alter table _store.traces add column if not exists job_name varchar;  -- if the trace states one
 
 alter table _store.measurements add column if not exists call_id bigint;  -- within a trace; its kernels have it too
 
