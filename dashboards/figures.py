@@ -1,12 +1,11 @@
-"""A chart's description, and the HoloViews plot that it makes from frames.
+"""The HoloViews plot that a chart's description makes from frames.
 
 A notebook gets the plot with its data. The page gets it once with stand-in data, which its script replaces.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 import holoviews as hv
 import polars as pl
@@ -15,62 +14,13 @@ from bokeh.embed import json_item
 from bokeh.models import FixedTicker, HoverTool, NoOverlap
 from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 
+from calib.dashboards.charts import LISTED, Chart, Layer, X, Y
 from calib.dashboards.theme import FAINT, FONT, MUTED, log_ticker, plain_text, styled, tick_formatter
 
-X, Y = 0, 1
 HEIGHT_PX, ROW_PX, AXIS_PX = 380, 25, 120  # in a notebook; the page sizes its own plots
-_LISTED = ("Contours", "Polygons")  # elements whose coordinates are lists, one row to a line or an area
 NOBODY = {"colour": MUTED, "marker": "circle"}  # the look of a row with no device
 
 Looks = Mapping[str, Mapping[str, str]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layer:
-    """One element of a chart, drawn from the rows of one sheet."""
-
-    sheet: str
-    element: Literal["Points", "Segments", "Contours", "Polygons", "Labels"]
-    at: tuple[str, ...]  # the columns of its coordinates, x and y in turn
-    only: tuple[str, tuple[object, ...]] | None = None  # a column, and the values of the rows to draw
-    label: str | None = None
-    colour: str | None = None  # None: the row's device's
-    style: Mapping[str, Any] = field(default_factory=dict)
-    hover: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # label: column and Bokeh's number format
-    text: str | None = None  # the column that Labels write
-    frames: bool = True  # whether the axes stretch to hold it
-
-    @property
-    def fields(self) -> list[str]:
-        """The columns that it reads besides its coordinates."""
-        return list(dict.fromkeys([*(column for column, _ in self.hover.values()), *filter(None, [self.text])]))
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        """The names of its coordinates in the plot, which leave the columns' own names to the tooltips."""
-        return ("xs", "ys") if self.element in _LISTED else ("x", "y", "x1", "y1")[: len(self.at)]
-
-    def drawn(self, sheet: pl.DataFrame) -> pl.DataFrame:
-        """The rows of its sheet that it is meant for, and that have all of their coordinates."""
-        return (sheet.filter(pl.col(self.only[0]).is_in(self.only[1])) if self.only else sheet).drop_nulls(set(self.at))
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Chart:
-    """A kind of plot. Pairs are for the x and the y axis."""
-
-    title: str
-    about: str | None = None
-    labels: tuple[str, str]
-    layers: tuple[Layer, ...]
-    log: tuple[int, int] = (0, 0)  # the base of a log axis
-    units: tuple[str, str] = ("", "")
-    includes: tuple[tuple[float, ...], tuple[float, ...]] = ((), ())  # values that an axis always shows
-    rule: tuple[int, float] | None = None  # an axis and a value to draw a line at
-    square: bool = False  # both axes alike, with the diagonal
-    categories: int | None = None  # the axis whose coordinates are labels
-    limit: int | None = None  # of categories
-    one_of: tuple[str, ...] = ()  # columns that must have one value in a plot
 
 
 def plot(chart: Chart, sheets: Mapping[str, pl.DataFrame], looks: Looks, title: str) -> Any:
@@ -117,7 +67,7 @@ def _follow_devices(layer: Layer, glyph: Any) -> None:
 
 
 def _stand_in(layer: Layer) -> pl.DataFrame:
-    coordinate = [[1.0, 2.0, 3.0]] if layer.element in _LISTED else [1.0, 2.0]
+    coordinate = [[1.0, 2.0, 3.0]] if layer.element in LISTED else [1.0, 2.0]
     return pl.DataFrame(dict.fromkeys(layer.slots, coordinate) | dict.fromkeys(layer.fields, [""] * len(coordinate)))
 
 
@@ -161,7 +111,7 @@ def _elements(layer: Layer, rows: pl.DataFrame, looks: Looks) -> Iterator[Any]:
 
 def _element(layer: Layer, rows: pl.DataFrame, look: Mapping[str, str], label: str) -> Any:
     kind = getattr(hv, layer.element)
-    data = rows.select(layer.slots).to_dicts() if layer.element in _LISTED else rows.to_pandas()
+    data = rows.select(layer.slots).to_dicts() if layer.element in LISTED else rows.to_pandas()
     element = kind(data, list(layer.slots), layer.fields, label=plain_text(label))
     colour = layer.colour or look["colour"]
     style: dict[str, Any] = {"color": colour}

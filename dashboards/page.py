@@ -10,22 +10,21 @@ import msgspec
 import polars as pl
 from markupsafe import Markup
 
-from calib.dashboards.charts import CHARTS
+from calib.dashboards.charts import Chart, Layer
 from calib.dashboards.contents import Contents
 from calib.dashboards.export import fill
-from calib.dashboards.figures import NOBODY, Chart, Layer, template
+from calib.dashboards.figures import NOBODY, template
 from calib.dashboards.findings import findings
 from calib.dashboards.plots import device_looks
-from calib.dashboards.sheets import SHEETS
-from calib.dashboards.sheets.inventory import common_folder
-from calib.dashboards.sheets.models import WORST_SHAPES
+from calib.dashboards.rows import common_folder
 from calib.dashboards.summary import colophon
 from calib.dashboards.theme import asset
+from calib.dashboards.views import CHARTS, SHEETS, VIEWS
+from calib.dashboards.views.series import WORST_SHAPES
 from calib.warehouse.columns import REAL
 from calib.warehouse.operations import FAMILIES
 
-_VIEWS = ("trust", "series", "changes", "hardware", "runs", "steps", "inventory")
-_SCRIPTS = ("data", "parts", "table", "chart", *(f"views/{view}" for view in _VIEWS), "app")
+_SCRIPTS = ("data", "parts", "table", "chart", *(f"../views/{view}" for view in VIEWS), "app")
 _FILTERED_SHEETS = ("accuracy", "drift", "speedups", "peaks", "run_groups", "steps", "sources", "exclusions")
 _SWATCHES = {
     "Contours": "line",

@@ -5,11 +5,10 @@ from typing import Any
 
 import polars as pl
 
-from calib.dashboards.charts import CHARTS
 from calib.dashboards.contents import Contents
 from calib.dashboards.figures import Looks, plot
-from calib.dashboards.sheets import SHEETS
 from calib.dashboards.theme import device_colours, device_markers
+from calib.dashboards.views import CHARTS, SHEETS
 from calib.warehouse.errors import CalibError
 
 

@@ -1,7 +1,6 @@
 // Shows the view that the address names.
 
 const FOLLOW_MS = 2000;
-const VIEWS = [trustView, seriesView, changesView, hardwareView, runsView, stepsView, inventoryView];
 
 function filterControls(view) {
   const control = ([key, label]) => {

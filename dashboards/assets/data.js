@@ -10,6 +10,7 @@ async function unpack(base64) {
 const payload = await unpack(document.getElementById("payload").textContent);
 const devices = new Map(payload.devices.map((device) => [device.id, device]));
 const decoded = new Map();
+const VIEWS = []; // each view's script adds its own
 
 /** A sheet's rows. They are made on first use, so that the first view doesn't wait for the scatter plots' points. */
 function sheet(name) {

@@ -14,8 +14,8 @@ from playwright.sync_api import expect, sync_playwright
 import calib
 from calib.commands.dashboard import open_server
 from calib.commands.drift import updated_history
-from calib.dashboards.charts import CHARTS
 from calib.dashboards.page import as_html
+from calib.dashboards.views import CHARTS
 from calib.warehouse.errors import CalibError
 from tests.dashboards.made_up import FORMULA, SCRIPT, TEX, WEEKS, all_reduces, contents, gemms, write_csv
 

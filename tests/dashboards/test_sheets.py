@@ -3,9 +3,9 @@ import polars as pl
 import pytest
 
 from calib.dashboards.plots import device_looks
-from calib.dashboards.sheets import SHEETS, models
-from calib.dashboards.sheets.thinning import share_of_budget
+from calib.dashboards.rows import share_of_budget
 from calib.dashboards.theme import plain_text
+from calib.dashboards.views import SHEETS, series
 from tests.dashboards.made_up import SERIES, TEX, contents
 
 
@@ -18,7 +18,7 @@ def held_out(count, **columns):
 def test_a_dense_series_is_thinned_across_its_sizes_and_keeps_its_worst_shape():
     predicted_us = np.where(np.arange(3000) == 1234, 50.0, 101.0)
     drawn = SHEETS["shapes"](contents(held_out=held_out(3000, predicted_us=predicted_us)))
-    assert models.MOST_POINTS <= len(drawn) <= models.MOST_POINTS + models.WORST_SHAPES
+    assert series.MOST_POINTS <= len(drawn) <= series.MOST_POINTS + series.WORST_SHAPES
     assert drawn["error"].min() == -50
     assert drawn["size"].max() > 0.99 * 2 * 64 * 3000 * 4096**2
 
@@ -66,7 +66,7 @@ def test_a_steps_parts_stack_up_to_its_length():
 
 
 def test_of_very_many_steps_those_of_the_latest_traces_are_kept(monkeypatch):
-    monkeypatch.setattr("calib.dashboards.sheets.steps.MOST_STEPS", 20)
+    monkeypatch.setattr("calib.dashboards.views.steps.MOST_STEPS", 20)
     traces = [{"source_id": number, "path": f"/{number}.json", "compute_us": 1} for number in range(25)]
     assert SHEETS["steps"](contents(steps=traces))["source_id"].sort().to_list() == list(range(5, 25))
 

@@ -59,7 +59,7 @@ function parametersCard(rows) {
   );
 }
 
-const seriesView = {
+VIEWS.push({
   id: "series",
   question: "Where is this one wrong?",
   filters: Object.keys(FILTERS),
@@ -83,4 +83,4 @@ const seriesView = {
       tableCard({ id: "worst", title: "Worst shapes" }, WORST_COLUMNS, worst.slice(0, payload.worst_shapes)),
     ];
   },
-};
+});

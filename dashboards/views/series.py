@@ -1,12 +1,13 @@
-"""Sheets about the cost models: their accuracy, and each series shape by shape."""
+"""Where is this one wrong? One series, shape by shape."""
 
 from typing import Any
 
 import polars as pl
 
+from calib.dashboards.charts import AS_NUMBER, AS_TEXT, BAND, DASHED, SPECK, Chart, Layer, Y
 from calib.dashboards.contents import Contents, series_name
-from calib.dashboards.sheets.inventory import file_name
-from calib.dashboards.sheets.thinning import evenly, share_of_budget
+from calib.dashboards.rows import evenly, file_name, share_of_budget
+from calib.dashboards.theme import INK, MUTED
 from calib.warehouse.columns import REAL, SERIES, TEXT
 from calib.warehouse.operations import FAMILIES, describe_shape, flops, in_family, link_bytes, memory_bytes, work
 
@@ -19,12 +20,6 @@ GB_PER_TB = 1e3
 _FAMILY = pl.col("op").replace_strict(FAMILIES, default=None, return_dtype=TEXT).alias("family")
 _SIZE = pl.coalesce(flops(), pl.col("bytes").cast(REAL)).alias("size")
 _KEYS = ("series", *SERIES, "family")
-
-
-def accuracy(contents: Contents) -> pl.DataFrame:
-    """The report. A log axis has no zero, so an interval that reaches it is drawn from a tenth of the MAPE."""
-    start = pl.when(pl.col("mape_low") == 0).then(pl.col("mape") / 10).otherwise("mape_low")
-    return contents["accuracy"].with_columns(series_name(), row=series_name(), mape_from=start)
 
 
 def parameters(contents: Contents) -> pl.DataFrame:
@@ -106,3 +101,95 @@ def _roof(contents: Contents, row: dict[str, Any]) -> tuple[list[float] | None, 
     slope = device.memory_gb_per_s / GB_PER_TB
     corners = sorted([*ends, min(max(peak / slope, ends[0]), ends[1])])
     return corners, [min(peak, slope * intensity) for intensity in corners]
+
+
+SHEETS = {"parameters": parameters, "shapes": shapes, "bands": bands, "roofs": roofs}
+
+
+def _shapes(x: str, y: str, *families: str) -> Layer:
+    hover = {
+        "Shape": ("shape", AS_TEXT),
+        "Measured, µs": ("time_us", AS_NUMBER),
+        "Predicted, µs": ("predicted_us", AS_NUMBER),
+        "Error, %": ("error", "+0,0.0"),
+        "Source": ("file", AS_TEXT),
+    }
+    only = ("family", families) if families else None
+    return Layer(sheet="shapes", element="Points", at=(x, y), only=only, style=SPECK, hover=hover)
+
+
+def _error_by_size(unit: str, *families: str) -> Chart:
+    return Chart(
+        title="Error against size",
+        about="Above zero, the model predicts too long a time.",
+        labels=(f"Size ({unit})", "Error (% of the measured time)"),
+        layers=(_shapes("size", "error", *families),),
+        log=(10, 0),
+        units=("", "%"),
+        includes=((), (-5, 5)),
+        rule=(Y, 0),
+        one_of=("series",),
+    )
+
+
+def _rates(title: str, labels: tuple[str, str], x: str, *families: str) -> Chart:
+    """What each shape achieved, over the band in which the model expected it."""
+    only, band = ("family", families), "90% prediction band"
+    strokes = {"line_width": 7, "line_alpha": 0.12}
+    expected = Layer(
+        sheet="shapes",
+        element="Segments",
+        at=(x, "rate_low", x, "rate_high"),
+        only=only,
+        colour=MUTED,
+        style=strokes,
+        label=band,
+        frames=False,
+    )
+    if "collective" in families:  # whose time is a function of one size, so that the band has an outline
+        expected = Layer(sheet="bands", element="Polygons", at=("sizes", "rates"), only=only, style=BAND, label=band)
+    return Chart(
+        title=title,
+        about="What each shape achieved, and where the model expected it.",
+        labels=labels,
+        layers=(
+            expected,
+            Layer(
+                sheet="roofs",
+                element="Contours",
+                at=("along", "rates"),
+                only=only,
+                colour=INK,
+                style=DASHED,
+                label="datasheet",
+            ),
+            _shapes(x, "rate", *families),
+        ),
+        log=(10, 10),
+        one_of=("series",),
+    )
+
+
+CHARTS = {
+    "agreement": Chart(
+        title="Predicted against measured",
+        about="Each shape is predicted by a model that did not see it.",
+        labels=("Measured (µs)", "Predicted (µs)"),
+        layers=(_shapes("time_us", "predicted_us"),),
+        one_of=("series",),
+        log=(10, 10),
+        square=True,
+    ),
+    "error_by_flops": _error_by_size("FLOPs", "gemm", "attention", "convolution"),
+    "error_by_bytes": _error_by_size("bytes", "collective", "memory"),
+    "roofline": _rates(
+        "Roofline",
+        ("Arithmetic intensity (FLOPs per byte)", "TFLOP/s"),
+        "intensity",
+        "gemm",
+        "attention",
+        "convolution",
+    ),
+    "bus_bandwidth": _rates("Bus bandwidth", ("Message size (bytes)", "Bus bandwidth (GB/s)"), "size", "collective"),
+    "memory_bandwidth": _rates("Memory bandwidth", ("Read and written (bytes)", "GB/s"), "size", "memory"),
+}

@@ -111,7 +111,7 @@ function inGridOrder(rows) {
   return [...scored.slice(0, limit).sort((a, b) => place(a) - place(b)), ...scored.slice(limit)];
 }
 
-const trustView = {
+VIEWS.push({
   id: "trust",
   question: "Can I trust the models?",
   filters: Object.keys(FILTERS),
@@ -132,4 +132,4 @@ const trustView = {
       ),
     ];
   },
-};
+});

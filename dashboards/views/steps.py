@@ -1,9 +1,10 @@
-"""Sheets about traced steps."""
+"""Where did the step go? One traced job, by rank and step."""
 
 import polars as pl
 
+from calib.dashboards.charts import AS_TEXT, Chart, Layer, Y
 from calib.dashboards.contents import Contents
-from calib.dashboards.sheets.inventory import file_name
+from calib.dashboards.rows import file_name
 
 OPERATORS_PER_TRACE = 15
 MOST_STEPS = 20_000  # years of weekly traces must not swell the page
@@ -58,3 +59,40 @@ def operators(contents: Contents) -> pl.DataFrame:
     """The operators that take most of each trace's time."""
     largest = pl.col("time_us").rank("ordinal", descending=True).over("source_id") <= OPERATORS_PER_TRACE
     return contents["operators"].filter(largest).join(_jobs(contents), on="source_id")
+
+
+SHEETS = {"steps": steps, "operators": operators}
+
+_BAR = {"line_width": 17}
+# A step's parts, in the order in which they are stacked. Neighbours differ in lightness as well as in hue.
+_STEP_PARTS = {
+    "compute": ("compute", "#3d5673"),
+    "exposed": ("exposed communication: transfer", "#8fb3d6"),
+    "waiting": ("exposed communication: waiting", "#c98a1b"),
+    "idle": ("idle", "#d9dee5"),
+}
+
+
+CHARTS = {
+    "steps": Chart(
+        title="Device time by step and rank",
+        about="Communication that compute hides is left out. The rest is split as the rank's transfer and waiting are.",
+        labels=("Time (ms)", ""),
+        layers=tuple(
+            Layer(
+                sheet="steps",
+                element="Segments",
+                at=(f"{part}_from", "row", f"{part}_to", "row"),
+                colour=colour,
+                style=_BAR,
+                label=label,
+                hover={"": ("row", AS_TEXT), f"{label}, ms": (f"{part}_ms", "0,0.[000]")},
+            )
+            for part, (label, colour) in _STEP_PARTS.items()
+        ),
+        includes=((0,), ()),
+        categories=Y,
+        limit=32,
+        one_of=("job",),
+    ),
+}

@@ -52,7 +52,7 @@ function groupParts(groups) {
   ];
 }
 
-const runsView = {
+VIEWS.push({
   id: "runs",
   question: "How did the runs go?",
   filters: ["device", "cluster"],
@@ -97,4 +97,4 @@ const runsView = {
       ),
     ];
   },
-};
+});

@@ -29,7 +29,7 @@ const REFUSAL_COLUMNS = [
   column.prose("message", "Reason"),
 ];
 
-const inventoryView = {
+VIEWS.push({
   id: "inventory",
   question: "What is in here?",
   filters: Object.keys(FILTERS),
@@ -58,4 +58,4 @@ const inventoryView = {
       ),
     ];
   },
-};
+});

@@ -36,7 +36,7 @@ const LOST_COLUMNS = [
   acceptedColumn,
 ];
 
-const changesView = {
+VIEWS.push({
   id: "changes",
   question: "What changed, and when?",
   filters: Object.keys(FILTERS),
@@ -77,4 +77,4 @@ const changesView = {
       ),
     ];
   },
-};
+});

@@ -21,7 +21,7 @@ const OPERATOR_COLUMNS = [
   column.number("gb_per_s", "GB/s"),
 ];
 
-const stepsView = {
+VIEWS.push({
   id: "steps",
   question: "Where did the step go?",
   filters: ["device", "cluster"],
@@ -66,4 +66,4 @@ const stepsView = {
       ),
     ];
   },
-};
+});

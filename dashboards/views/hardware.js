@@ -16,7 +16,7 @@ const SPEEDUP_COLUMNS = [
   column.number("datasheet_speedup", "Datasheet", times),
 ];
 
-const hardwareView = {
+VIEWS.push({
   id: "hardware",
   question: "What did the new hardware buy?",
   filters: Object.keys(FILTERS),
@@ -58,4 +58,4 @@ const hardwareView = {
       ),
     ];
   },
-};
+});
