@@ -23,7 +23,7 @@ with held as (
     group by source_id, device, cluster
 )
 select source_id, path, kind, measured_at, coalesce(rows, 0) as rows, coalesce(held.device, s.device) as device,
-       coalesce(held.cluster, s.cluster) as cluster, coalesce(held.version, s.version) as version
+       coalesce(held.cluster, s.cluster) as cluster, coalesce(held.version, s.version) as version, message
 from sources s left join held using (source_id)
 order by path, device, cluster
 """
