@@ -74,8 +74,6 @@ class History:
         """What is known of each series after the last week."""
         return list(self._detect(date.max, None, None, False).states.values())
 
-    memories = states
-
     def save(self, database: Database) -> None:
         """Store what `judge` found, whole or not at all."""
         if self._start == date.max:
