@@ -5,11 +5,10 @@ from typing import Literal
 
 import polars as pl
 
-from calib.calibrate.steps import explain_steps, stragglers
 from calib.calibrate.steps_coverage import summarise_coverage
-from calib.calibrate.steps_operators import rank_operators, with_predictions
 from calib.commands.calibration import find_models
 from calib.commands.context import Context
+from calib.timeline.breakdown import rank_operators, stragglers, with_predictions
 from calib.warehouse.errors import CalibError
 from calib.warehouse.store import traces
 from calib.warehouse.store.traces import Grouping, Selection
@@ -47,12 +46,7 @@ def trace_ids(context: Context, source: int | Iterable[int] | None) -> list[int]
 
 def by_step(context: Context, selection: Selection) -> pl.DataFrame:
     """Each step's compute, communication and idle time."""
-    with context.database.reading() as connection:
-        own, waits = traces.steps(connection), traces.waits(connection, selection.sources)
-    rows = explain_steps(own, waits)  # a straggler is found among all ranks, not only the chosen ones
-    if selection.sources is not None:
-        rows = rows.filter(pl.col("source_id").is_in(selection.sources))
-    return rows if selection.step is None else rows.filter(step=selection.step)
+    return context.read(traces.step_rows, selection)
 
 
 def by_operator(context: Context, by: Grouping, selection: Selection, *, predict: bool = False) -> pl.DataFrame:

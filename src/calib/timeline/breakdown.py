@@ -1,4 +1,4 @@
-"""The operators or annotations that take a trace's time, with the rates that they achieve."""
+"""Where traced steps' time goes: to which operators, at what rates, and in waiting for which rank."""
 
 from collections.abc import Callable
 
@@ -46,3 +46,15 @@ def rank_operators(calls: pl.DataFrame) -> pl.DataFrame:
     share = (100 * _time_us / _time_us.sum().over("source_id")).fill_nan(None).alias("share_pct")
     named = named.insert_column(named.get_column_index("time_us") + 1, share)
     return named.sort("source_id", "time_us", "name", descending=(False, True, False))
+
+
+def stragglers(waits: pl.DataFrame) -> pl.DataFrame:
+    """Per job: its `straggler`, the time that the others waited for it, and that time's share of all waiting."""
+    caused_us = pl.col("caused_us")
+    totals = waits.filter(pl.col("waiting_us") > 0).group_by("job", straggler="waited_for")
+    return (
+        totals.agg(caused_us=pl.col("waiting_us").sum())
+        .with_columns(caused_pct=100 * caused_us / caused_us.sum().over("job"))
+        .sort(-caused_us, "straggler")
+        .unique("job", keep="first", maintain_order=True)
+    )
