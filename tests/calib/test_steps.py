@@ -176,11 +176,11 @@ def test_events_have_the_base_time_added(tmp_path):
     assert warehouse.sql("select * from events").rows() == [(1, "kernel", "kernel", EPOCH_NS + 1001, 2000)]
 
 
-@pytest.mark.parametrize("by", ["step", "operator", "annotation", "collective"])
+@pytest.mark.parametrize("by", ["step", "operator", "annotation", "collective", "kernel", "shape"])
 def test_every_table_fits_the_terminal_and_says_when_it_is_empty(tmp_path, cli, by):
     ingest(tmp_path, rank(0, 990).call("x" * 200, 500, 12_345_678, MM), rank(1, 10))
     shown = cli("steps", "--by", by)
-    assert 2 < len(shown.out.splitlines()) <= 8
+    assert 2 < len(shown.out.splitlines()) <= (11 if by in ("kernel", "shape") else 8)  # those lead with a sentence
     assert max(map(len, shown.out.splitlines())) <= 100
     empty = cli("steps", "--by", by, "--step", "9", "--format", "json")
     assert (empty.status, empty.rows) == (0, [])
@@ -192,7 +192,7 @@ def test_an_unknown_source_or_grouping_is_refused(tmp_path):
     with pytest.raises(CalibError, match="No trace has the source id 9"):
         warehouse.steps(source=[1, 9])
     with pytest.raises(CalibError, match="Choose step, operator"):
-        warehouse.steps("kernel")
+        warehouse.steps("colour")
 
 
 def test_the_longest_all_to_all_of_a_real_job_is_waiting(tmp_path, corpus):

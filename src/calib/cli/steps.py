@@ -15,10 +15,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 SHOWN_STEPS = 50
-RATE_DIGITS = 3  # significant: a CPU's TFLOP/s are hundredths
 SHOWN_JOBS = 5
-SHOWN_PER_TRACE = 5
-NAME_WIDTH = 32
 
 SourceOption = Annotated[
     list[int] | None, typer.Option("--source", metavar="SOURCE_ID", help="Only this trace. Repeatable.")
@@ -33,6 +30,8 @@ class By(StrEnum):
     OPERATOR = "operator"
     ANNOTATION = "annotation"
     COLLECTIVE = "collective"
+    KERNEL = "kernel"
+    SHAPE = "shape"
 
 
 @app.command()
@@ -44,31 +43,56 @@ def steps(
     db: DbOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Show where each traced step's time went: compute, communication, waiting for other ranks, or idling."""
+    """Show where each traced step's time went: compute, communication, waiting or idling, and what is to gain."""
     from calib.api import Warehouse
-    from calib.cli.output import DEFAULT_ROWS, emit
+    from calib.cli import step_views as views
+    from calib.cli.output import DEFAULT_ROWS, emit, print_note
 
     warehouse = Warehouse(db)
     rows = warehouse.steps(by.value, source=source or None, step=step)
-    view, limit = {
-        By.STEP: (_step_view, SHOWN_STEPS),
-        By.COLLECTIVE: (_collective_view, DEFAULT_ROWS),
-    }.get(by, (partial(_operator_view, by=by, show_all=show_all), DEFAULT_ROWS))
-    emit(rows, format, view=view, limit=None if show_all else limit)
     if rows.is_empty():
-        wanted = "collectives of a job with several ranks" if by is By.COLLECTIVE else "timed work"
+        emit(rows, format)
+        wanted = {By.COLLECTIVE: "collectives of a job with several ranks", By.KERNEL: "kernels"}.get(by, "timed work")
         say(f"No trace has {wanted}{'' if step is None else f' in step {step}'}.")
         suggest("calib ingest TRACES")
-    elif by is By.STEP:
-        if format is Format.TABLE and rows["straggler"].count():
-            held_up = rows.drop_nulls("straggler")
-            jobs = warehouse.stragglers(source=source or None)
-            _name_stragglers(jobs.join(held_up, on="job", how="semi", maintain_order="left"))
-        suggest(f"calib steps --by operator --source {rows['source_id'][0]}")
-    elif by is not By.COLLECTIVE and not rows["predicted_us"].count():
-        suggest("calib fit, to see predicted times beside these")
-    else:
-        suggest("calib dashboard --out report.html")
+        return
+    in_table, has_headroom = format is Format.TABLE, by in (By.KERNEL, By.SHAPE)
+    shown = None if show_all else SHOWN_STEPS if by is By.STEP else DEFAULT_ROWS
+    if in_table and has_headroom:
+        views.print_paragraph(views.headroom_sentence(rows))
+    if in_table and by is By.STEP and (sentence := views.step_sentence(rows)):
+        say(views.wrapped(sentence))
+    if in_table and shown and by not in (By.STEP, By.COLLECTIVE):
+        rows = views.share_rows(rows)
+    view = {
+        By.STEP: views.step_view,
+        By.COLLECTIVE: views.collective_view,
+        By.KERNEL: views.kernel_view,
+        By.SHAPE: views.shape_view,
+    }.get(by, partial(views.operator_view, title=by.value))
+    emit(rows, format, view=lambda frame: view(frame, shown), limit=shown)
+    if in_table and has_headroom:
+        for hint, number in views.hints(rows, shown).items():
+            print_note(f"[{number}] {hint}")
+    if in_table and by is By.STEP and rows["straggler"].count():
+        jobs = warehouse.stragglers(source=source or None)
+        _name_stragglers(jobs.join(rows.drop_nulls("straggler"), on="job", how="semi", maintain_order="left"))
+    suggest(_next_command(by, rows))
+
+
+def _next_command(by: By, rows: "pl.DataFrame") -> str:
+    first = f"--source {rows['source_id'][0]}"
+    match by:
+        case By.STEP:
+            return f"calib steps --by operator {first}"
+        case By.OPERATOR | By.ANNOTATION if not rows["predicted_us"].count():
+            return f"calib fit, to see predicted times beside these, or calib steps --by shape {first}"
+        case By.OPERATOR | By.ANNOTATION | By.KERNEL:
+            return f"calib steps --by shape {first}"
+        case By.SHAPE:
+            return f"calib replay --by step {first} --scale NAME=FACTOR, to see what a gain does to the step"
+        case By.COLLECTIVE:
+            return "calib dashboard --out report.html"
 
 
 def _name_stragglers(jobs: "pl.DataFrame") -> None:
@@ -80,51 +104,3 @@ def _name_stragglers(jobs: "pl.DataFrame") -> None:
             f"  Longest wait: rank {job['rank']} spent {job['waiting_us']:,.0f} us of a "
             f"{job['time_us']:,.0f} us {job['op']} waiting for rank {job['waited_for']}."
         )
-
-
-def _shortened(text: "pl.Expr", width: int) -> "pl.Expr":
-    import polars as pl
-
-    return pl.when(text.str.len_chars() > width).then(text.str.head(width - 1) + "…").otherwise(text)
-
-
-def _step_view(rows: "pl.DataFrame") -> "pl.DataFrame":
-    import polars as pl
-
-    file = pl.col("path").str.extract(r"([^/\\]*?)(?:\.pt\.trace)?(?:\.json)?(?:\.gz)?$")
-    times = {"compute": "compute", "communication": "comm", "exposed_communication": "exposed", "waiting": "waiting"}
-    return rows.select(
-        pl.col("source_id").alias("id"),
-        _shortened(file, 14).alias("trace"),
-        "rank",
-        "step",
-        *(pl.col(f"{name}_us").alias(f"{short}\nus") for name, short in (times | {"idle": "idle"}).items()),
-        pl.col("waited_for").alias("waited\nfor"),
-        pl.col("bottleneck").replace("communication", "comm").alias("bound\nby"),
-    )
-
-
-def _operator_view(rows: "pl.DataFrame", by: By, show_all: bool) -> "pl.DataFrame":
-    """The rows that fit are shared among the traces."""
-    import polars as pl
-
-    from calib.cli.output import DEFAULT_ROWS
-
-    if not show_all:
-        rows = rows.sort(pl.int_range(pl.len()).over("source_id") // SHOWN_PER_TRACE, maintain_order=True)
-        rows = rows.sort(pl.int_range(pl.len()) >= DEFAULT_ROWS, "source_id", maintain_order=True)
-    return rows.select(
-        pl.col("source_id").alias("id"),
-        _shortened(pl.col("name").fill_null("(none)"), NAME_WIDTH).alias(by.value),
-        "calls",
-        pl.col("share_pct").round(1).alias("share\n%"),
-        pl.col("time_us").alias("measured\nus"),
-        pl.col("predicted_us").alias("predicted\nus"),
-        pl.col("predicted_pct").round().alias("for\n%"),
-        pl.col("tflop_per_s").round_sig_figs(RATE_DIGITS).alias("TFLOP/s"),
-        pl.col("gb_per_s").round_sig_figs(RATE_DIGITS).alias("GB/s"),
-    )
-
-
-def _collective_view(rows: "pl.DataFrame") -> "pl.DataFrame":
-    return rows.select("job", "rank", "step", "op", "bytes", "time_us", "transfer_us", "waiting_us", "waited_for")

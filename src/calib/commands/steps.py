@@ -1,5 +1,6 @@
 """Where the time of traced steps went."""
 
+import logging
 from collections.abc import Iterable
 from typing import Literal
 
@@ -9,14 +10,19 @@ from calib.calibrate.steps_coverage import summarise_coverage
 from calib.commands.calibration import find_models
 from calib.commands.context import Context
 from calib.timeline.breakdown import rank_operators, stragglers, with_predictions
+from calib.timeline.headroom import headroom, merge_shapes, rank_kernels
+from calib.warehouse.columns import SHAPE_COLUMNS
 from calib.warehouse.errors import CalibError
-from calib.warehouse.store import traces
+from calib.warehouse.operations import in_family
+from calib.warehouse.store import breakdown, traces
 from calib.warehouse.store.traces import Grouping, Selection
+
+log = logging.getLogger(__name__)
 
 
 def steps(
     context: Context,
-    by: Literal["step", "operator", "annotation", "collective"] = "step",
+    by: Literal["step", "operator", "annotation", "collective", "kernel", "shape"] = "step",
     *,
     source: int | Iterable[int] | None = None,
     step: int | None = None,
@@ -30,7 +36,11 @@ def steps(
             return by_operator(context, by, selection, predict=True)
         case "collective":
             return context.read(traces.collectives, selection)
-    raise CalibError(f"Can't list steps by {by!r}. Choose step, operator, annotation or collective.")
+        case "kernel":
+            return by_kernel(context, selection)
+        case "shape":
+            return by_shape(context, selection)
+    raise CalibError(f"Can't list steps by {by!r}. Choose step, operator, annotation, collective, kernel or shape.")
 
 
 def trace_ids(context: Context, source: int | Iterable[int] | None) -> list[int] | None:
@@ -54,6 +64,38 @@ def by_operator(context: Context, by: Grouping, selection: Selection, *, predict
     models = find_models(context) if predict else None
     calls = context.read(traces.calls, by, selection, shapes=models is not None)
     return rank_operators(with_predictions(calls, models.predict) if models else calls)
+
+
+def by_shape(context: Context, selection: Selection) -> pl.DataFrame:
+    """Each shape's time beside what its device can attain."""
+    return _headroom(context, selection, context.read(breakdown.kernels_by_shape, selection, by_step=False))
+
+
+def by_kernel(context: Context, selection: Selection) -> pl.DataFrame:
+    """Each kernel's time, and its share of its shapes' headroom."""
+    with context.database.reading() as connection:
+        totals = breakdown.kernel_totals(connection, selection)
+        if selection.sources is not None or totals.is_empty():
+            traces.require_kernels(connection, selection.sources, totals=True)
+        elif lacking := traces.without_kernels(connection, totals=True):
+            log.warning("%d of the traces have no stored kernels. `calib ingest --reread` reads them.", len(lacking))
+        kernels = breakdown.kernels_by_shape(connection, selection, by_step=False)
+    return rank_kernels(totals, kernels, _headroom(context, selection, kernels))
+
+
+def _headroom(context: Context, selection: Selection, kernels: pl.DataFrame) -> pl.DataFrame:
+    shapes = merge_shapes(context.read(breakdown.calls, selection, by_step=False), kernels)
+    if models := find_models(context):
+        # A collective's time depends on its network, so only the same cluster's logs say what it could be.
+        placed = in_family("collective") & pl.col("nodes").is_not_null()
+        shapes = shapes.with_columns(network=pl.when(placed).then("cluster"))
+        request = ("op", "dtype", "device", "network", *SHAPE_COLUMNS)
+        asked = shapes.filter(in_family("gemm") | in_family("attention") | placed).select(request).unique()
+        if len(asked):
+            answers = models.predict_from_benchmarks(asked.rename({"network": "cluster"}))
+            known = asked.with_columns(benchmark_us=answers["predicted_us"], benchmark=answers["basis"])
+            shapes = shapes.join(known.filter(~answers["extrapolated"]), on=request, how="left", nulls_equal=True)
+    return headroom(shapes, context.catalogue)
 
 
 def name_stragglers(context: Context, source: int | Iterable[int] | None) -> pl.DataFrame:

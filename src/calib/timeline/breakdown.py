@@ -5,11 +5,41 @@ from collections.abc import Callable
 import polars as pl
 
 from calib.warehouse.columns import REAL, SHAPE_KEY
+from calib.warehouse.operations import FAMILIES, describe_shape, in_family
+from calib.warehouse.traits import TRAITS
 
 Predictor = Callable[[pl.DataFrame], pl.DataFrame]
 
-_REQUEST = ("op", "dtype", "device", "cluster", "framework", *SHAPE_KEY)
+_REQUEST = ("op", "dtype", "device", "cluster", "framework", "timing", *SHAPE_KEY, *TRAITS)
 _time_us = pl.col("time_us")
+
+
+def counted_steps(steps: pl.DataFrame) -> pl.DataFrame:
+    """The marked steps, with `step_us`, and `idle_us` as all of it with no kernel. A trace with none is one step."""
+    marked, busy_us = pl.col("step").is_not_null(), pl.col("compute_us") + pl.col("exposed_communication_us")
+    unmarked_only = ~(marked & (busy_us > 0)).any() & (~marked).any()
+    # The profiler stops just after its last step has begun, which leaves a marker with no work.
+    last_busy = pl.col("step").filter(busy_us > 0).max().over("source_id")
+    cut_short = ((pl.col("step") > last_busy) & (pl.col("step") == pl.col("step").max().over("source_id"))).fill_null(
+        False
+    )
+    step_us = pl.coalesce("step_time_us", busy_us + pl.col("idle_us").fill_null(0))
+    return steps.filter(marked != unmarked_only.over("source_id"), ~cut_short).with_columns(
+        step_us=step_us, idle_us=(step_us - busy_us).clip(lower_bound=0)
+    )
+
+
+def shape_text() -> pl.Expr:
+    """A row's dimensions, such as `m=512 n=4096 k=4096`; null if it has none."""
+    text = pl.when(in_family("memory")).then(pl.format("bytes={}", "bytes")).otherwise(describe_shape())
+    return pl.when(pl.col("op").is_in(FAMILIES), text != "").then(text.str.replace(" batch=1( |$)", "$1"))
+
+
+def duration(time_us: float) -> str:
+    """A time's size with a fitting unit, such as `7.4 ms`."""
+    size = abs(time_us)
+    value, unit = (size / 1e6, "s") if size >= 1e6 else (size / 1e3, "ms") if size >= 1e3 else (size, "us")
+    return f"{value:,.0f} {unit}" if value >= 100 or unit == "us" else f"{value:.{2 if unit == 's' else 1}f} {unit}"
 
 
 def with_predictions(calls: pl.DataFrame, predict: Predictor) -> pl.DataFrame:
