@@ -17,6 +17,7 @@ SPECK = {"size": 6, "fill_alpha": 0.5, "line_alpha": 0}
 OUTLINE = {"marker": "diamond", "size": 11, "fill_alpha": 0, "line_width": 1.3}
 WHISKER = {"line_width": 2}
 LINE = {"line_width": 2}
+BAR = {"line_width": 9, "line_alpha": 0.25}
 DASHED = {"line_width": 1.3, "line_dash": "dashed"}
 BAND = {"fill_alpha": 0.18, "line_alpha": 0}
 
@@ -76,6 +77,16 @@ def interval(
     return (
         Layer(sheet=sheet, element="Points", at=(value, "row"), style=DOT, hover=hover, label=label),
         Layer(sheet=sheet, element="Segments", at=(f"{value}_{low}", "row", f"{value}_high", "row"), style=WHISKER),
+    )
+
+
+def over_time(sheet: str, x: str, y: str, hover: dict[str, tuple[str, str]], label: str) -> tuple[Layer, ...]:
+    """Dots with their intervals, joined by a line. The sheet is made by `with_previous`."""
+    hover = {"Period": ("period", AS_TEXT)} | hover
+    return (
+        Layer(sheet=sheet, element="Points", at=(x, y), style=DOT, hover=hover, label=label),
+        Layer(sheet=sheet, element="Segments", at=(x, f"{y}_low", x, f"{y}_high"), style=BAR, label="95% interval"),
+        Layer(sheet=sheet, element="Segments", at=(f"previous_{x}", f"previous_{y}", x, y), style=LINE),
     )
 
 

@@ -3,7 +3,7 @@
 A notebook gets the plot with its data. The page gets it once with stand-in data, which its script replaces.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ import holoviews as hv
 import polars as pl
 from bokeh.core.property.vectorization import value
 from bokeh.embed import json_item
-from bokeh.models import FixedTicker, HoverTool, NoOverlap
+from bokeh.models import HoverTool, NoOverlap
 from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 
 from calib.dashboards.charts import LISTED, Chart, Layer, X, Y
@@ -26,26 +26,26 @@ Looks = Mapping[str, Mapping[str, str]]
 def plot(chart: Chart, sheets: Mapping[str, pl.DataFrame], looks: Looks, title: str) -> Any:
     """The chart with these sheets' rows."""
     frames = [_coordinates(layer, sheets[layer.sheet]) for layer in chart.layers]
-    labels = None
+    labels: list[str] = []
     if chart.categories is not None:
-        frames, labels = _numbered(chart.layers, frames, chart.categories, chart.limit)
+        slot = "xy"[chart.categories]
+        labels = list(dict.fromkeys(label for rows in frames for label in rows[slot]))[: chart.limit]
+        frames = [rows.filter(pl.col(slot).is_in(labels)) for rows in frames]
     elements = [
         element
         for layer, rows in zip(chart.layers, frames, strict=True)
         if len(rows)
         for element in _elements(layer, rows, looks)
     ]
-    height = AXIS_PX + ROW_PX * len(labels) if labels and chart.categories == Y else HEIGHT_PX
-    limits = {("xlim", "ylim")[chart.categories or X]: (-0.5, len(labels) - 0.5)} if labels else {}
-    return _overlay(chart, elements, labels, **limits, title=plain_text(title), height=height, legend_position="right")
+    height = AXIS_PX + ROW_PX * len(labels) if chart.categories == Y else HEIGHT_PX
+    return _overlay(chart, elements, labels, title=plain_text(title), height=height, legend_position="right")
 
 
 @cache
 def template(chart: Chart) -> dict[str, Any]:
     """The chart as a Bokeh document whose renderers are named `layer-0` and so on, for the page's script to fill."""
-    elements = [_element(layer, _stand_in(layer), NOBODY, "") for layer in chart.layers]
-    labels: list[str] | None = None if chart.categories is None else []
-    figure = hv.render(_overlay(chart, elements, labels, title="", show_legend=False), backend="bokeh")
+    elements = [_element(layer, _stand_in(chart, layer), NOBODY, "") for layer in chart.layers]
+    figure = hv.render(_overlay(chart, elements, ["a"], title="", show_legend=False), backend="bokeh")
     figure.update(sizing_mode="stretch_both", height=None, toolbar_inner=True, min_border_right=16)
     drawn: list[Any] = [renderer for renderer in figure.renderers if isinstance(renderer, GlyphRenderer)]
     for index, (layer, renderer) in enumerate(zip(chart.layers, drawn, strict=True)):
@@ -66,39 +66,15 @@ def _follow_devices(layer: Layer, glyph: Any) -> None:
         glyph.marker = "marker"
 
 
-def _stand_in(layer: Layer) -> pl.DataFrame:
-    coordinate = [[1.0, 2.0, 3.0]] if layer.element in LISTED else [1.0, 2.0]
-    return pl.DataFrame(dict.fromkeys(layer.slots, coordinate) | dict.fromkeys(layer.fields, [""] * len(coordinate)))
+def _stand_in(chart: Chart, layer: Layer) -> pl.DataFrame:
+    numbers = [[1.0, 2.0, 3.0]] * 2 if layer.element in LISTED else [1.0, 2.0]
+    coordinates = {slot: "a" if at % 2 == chart.categories else numbers for at, slot in enumerate(layer.slots)}
+    return pl.DataFrame(coordinates | dict.fromkeys(layer.fields, ""))
 
 
 def _coordinates(layer: Layer, sheet: pl.DataFrame) -> pl.DataFrame:
     coordinates = dict(zip(layer.slots, layer.at, strict=True))
     return layer.drawn(sheet).select(*dict.fromkeys(["device", *layer.fields]), **coordinates)
-
-
-def _numbered(
-    layers: Sequence[Layer], frames: list[pl.DataFrame], axis: int, limit: int | None
-) -> tuple[list[pl.DataFrame], list[str]]:
-    """Labels replaced by their positions, in order of first appearance."""
-    slots = [layer.slots[axis::2] for layer in layers]
-    cells = (_flat(rows[slot]) for rows, names in zip(frames, slots, strict=True) for slot in names)
-    labels = list(dict.fromkeys(label for column in cells for label in column))[:limit]
-
-    def position(label: pl.Expr) -> pl.Expr:
-        return label.replace_strict(labels, range(len(labels)), default=None, return_dtype=pl.Float64)
-
-    def placed(rows: pl.DataFrame, slot: str) -> pl.Expr:
-        listed = rows[slot].dtype == pl.List
-        return pl.col(slot).list.eval(position(pl.element())) if listed else position(pl.col(slot))
-
-    return [
-        rows.with_columns(placed(rows, slot) for slot in names).drop_nulls(names) if len(rows) else rows
-        for rows, names in zip(frames, slots, strict=True)
-    ], labels
-
-
-def _flat(column: pl.Series) -> Iterable[str]:
-    return (label for labels in column.to_list() for label in labels) if column.dtype == pl.List else column
 
 
 def _elements(layer: Layer, rows: pl.DataFrame, looks: Looks) -> Iterator[Any]:
@@ -111,7 +87,7 @@ def _elements(layer: Layer, rows: pl.DataFrame, looks: Looks) -> Iterator[Any]:
 
 def _element(layer: Layer, rows: pl.DataFrame, look: Mapping[str, str], label: str) -> Any:
     kind = getattr(hv, layer.element)
-    data = rows.select(layer.slots).to_dicts() if layer.element in LISTED else rows.to_pandas()
+    data = rows.select(layer.slots).to_dicts() if layer.element in LISTED else rows.to_dict(as_series=False)
     element = kind(data, list(layer.slots), layer.fields, label=plain_text(label))
     colour = layer.colour or look["colour"]
     style: dict[str, Any] = {"color": colour}
@@ -126,16 +102,17 @@ def _element(layer: Layer, rows: pl.DataFrame, look: Mapping[str, str], label: s
     return element.opts(**(style | dict(layer.style)), backend="bokeh")
 
 
-def _overlay(chart: Chart, elements: list[Any], labels: list[str] | None, **options: Any) -> Any:
+def _overlay(chart: Chart, elements: list[Any], labels: list[str], **options: Any) -> Any:
     guides = [hv.Slope(1, 0)] if chart.square else []
     if chart.rule:
         guides.append((hv.VLine, hv.HLine)[chart.rule[0]](chart.rule[1]))
 
     def label_axes(drawn: Any, _element: Any) -> None:
         for index, axis in enumerate((drawn.state.xaxis[0], drawn.state.yaxis[0])):
-            axis.formatter = tick_formatter(labels if index == chart.categories else None, chart.units[index])
+            axis.formatter = tick_formatter(chart.units[index], is_row=index == Y)
             if index == chart.categories:
-                axis.update(ticker=FixedTicker(ticks=list(range(len(labels or ())))), major_tick_line_color=None)
+                (drawn.state.x_range, drawn.state.y_range)[index].factors = labels[:: -1 if index == Y else 1]
+                axis.major_tick_line_color = None
                 drawn.state.grid[index].visible = False
             elif chart.log[index]:
                 axis.ticker = drawn.state.grid[index].ticker = log_ticker(chart.log[index])
@@ -147,7 +124,6 @@ def _overlay(chart: Chart, elements: list[Any], labels: list[str] | None, **opti
         ylabel=chart.labels[Y],
         logx=bool(chart.log[X]),
         logy=bool(chart.log[Y]),
-        invert_yaxis=chart.categories == Y,
         hooks=[label_axes],
         **options,
     )

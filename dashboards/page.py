@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 import msgspec
+import numpy as np
 import polars as pl
 from markupsafe import Markup
 
@@ -60,8 +61,8 @@ def as_html(contents: Contents, gate_reasons: Sequence[str] = (), edition: str |
         "folder": common_folder(contents),
         "edition": edition,
     }
-    # The hook is for the NumPy numbers in the documents that Bokeh writes.
-    packed = gzip.compress(msgspec.json.encode(payload, enc_hook=float), COMPRESSION_LEVEL, mtime=0)
+    # The hook is for the NumPy values in the documents that Bokeh writes.
+    packed = gzip.compress(msgspec.json.encode(payload, enc_hook=np.generic.item), COMPRESSION_LEVEL, mtime=0)
     script = Markup("\n".join(asset(f"{name}.js") for name in _SCRIPTS))
     return fill(
         "page.html",

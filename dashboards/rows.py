@@ -16,6 +16,12 @@ def by_generation(contents: Contents, rows: pl.DataFrame, *columns: str) -> pl.D
     return rows.sort(keys, maintain_order=True) if len(rows) else rows
 
 
+def with_previous(rows: pl.DataFrame, x: str, y: str, line: str = "series") -> pl.DataFrame:
+    """Add `previous_X` and `previous_Y`: the last point before each row on its line."""
+    known = (pl.when(pl.col(y).is_not_null()).then(name).alias(f"previous_{name}") for name in (x, y))
+    return rows.with_columns(column.forward_fill().shift().over(line) for column in known)
+
+
 def common_folder(contents: Contents) -> str:
     """The folder that holds every file, with its closing separator; empty if that is only the root."""
     folders = {PurePath(path).parent for name in ("sources", "refusals") for path in contents[name]["path"]}

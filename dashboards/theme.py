@@ -13,6 +13,7 @@ from bokeh.models import CustomJSTicker, CustomJSTickFormatter
 INK, MUTED, FAINT, RULE = "#1b2430", "#5b6675", "#9aa4b1", "#e6e9ee"
 ACCENT, ALERT = "#0072b2", "#b3261e"
 FONT = "system-ui, Helvetica, Arial, sans-serif"
+ROW_CHARACTERS = 58  # of a row's name; the page fits this to each plot's width
 
 # Okabe and Ito's palette without its yellow, which white swallows, then four of Paul Tol's "muted" scheme.
 _PALETTE = (
@@ -47,10 +48,9 @@ def plain_text(text: str) -> str:
     return _TEX_OPENING.sub(_WORD_JOINER, text)
 
 
-def tick_formatter(labels: Iterable[str] | None = None, unit: str = "") -> CustomJSTickFormatter:
-    """Ticks as `20k` or `1.5G`, or in full with a unit; or, given labels, the label at each whole position."""
-    arguments = {"labels": None if labels is None else list(labels), "unit": unit}
-    return CustomJSTickFormatter(args=arguments, code=asset("ticks.js"))
+def tick_formatter(unit: str = "", *, is_row: bool = False) -> CustomJSTickFormatter:
+    """Numbers as `20k` or `1.5G`, or in full with a unit; names cut to fit."""
+    return CustomJSTickFormatter(args={"unit": unit, "room": ROW_CHARACTERS if is_row else 0}, code=asset("ticks.js"))
 
 
 def log_ticker(base: int = 10) -> CustomJSTicker:

@@ -1,10 +1,11 @@
 // Each kind of plot was rendered once by HoloViews. Here it is embedded on first use, and its data is swapped.
 
-const ROW_PX = 25;
+const ROW_PX = 28;
 const AXIS_PX = 60;
 const MOST_ROWS = 300; // a taller canvas is more than browsers allow
 const PADDING = 0.05;
-const LONGEST_TICK = 58;
+const NAMES_SHARE = 0.42; // of a plot's width, at most
+const CHARACTER_PX = 6.6;
 const figures = new Map();
 const pendingDraws = [];
 
@@ -35,13 +36,10 @@ function arrange(chart, rowsOf) {
   };
 }
 
-function sourceData(chart, layer, rows, labels) {
-  const positions = new Map(labels?.map((label, index) => [label, index]));
-  const position = (value) => (Array.isArray(value) ? value.map(position) : positions.get(value));
+function sourceData(layer, rows) {
   const data = Object.fromEntries(layer.fields.map((key) => [key, rows.map((row) => row[key] ?? NaN)]));
   layer.at.forEach((key, index) => {
-    const placed = rows.map((row) => (index % 2 === chart.categories ? position(row[key]) : row[key]));
-    data[layer.slots[index]] = layer.element === "Polygons" ? placed.map((ring) => [[ring]]) : placed;
+    data[layer.slots[index]] = rows.map((row) => (layer.element === "Polygons" ? [[row[key]]] : row[key]));
   });
   for (const key of ["colour", "marker"])
     data[key] = rows.map((row) => (devices.get(row.device) ?? payload.nobody)[key]);
@@ -57,43 +55,24 @@ function padded(values, logarithmic) {
   return [!logarithmic && low === 0 ? 0 : back(low - margin), back(high + margin)];
 }
 
-function extent(chart, { rows, labels }, axis) {
-  if (axis === chart.categories) return axis ? [labels.length - 0.5, -0.5] : [-0.5, labels.length - 0.5];
+function extent(chart, rows, axis) {
   const along = (axis) =>
     chart.layers.flatMap((layer, index) => (layer.frames ? coordinates(layer, rows[index], axis) : []));
   return padded([...(chart.square ? [0, 1] : [axis]).flatMap(along), ...chart.includes[axis]], chart.log[axis]);
 }
 
-function shortened(label) {
-  const half = LONGEST_TICK / 2;
-  return label.length > LONGEST_TICK ? `${label.slice(0, half)}…${label.slice(1 - half)}` : label;
-}
-
-/** As `theme.plain_text`: Bokeh would typeset what follows a TeX marker in an axis label. */
-const plainText = (text) => text.replace(/(?<=\$)(?=\$)|(?<=\\)(?=[(\[])/g, "\u2060");
-
-async function draw(chart, figure, arranged, xlabel) {
+async function draw(chart, figure, { rows, labels }, xlabel) {
   figure.model ??= Bokeh.embed.embed_item(chart.item, figure.element).then((views) => [...views][0].model);
   const plot = await figure.model;
   chart.layers.forEach((layer, index) => {
-    plot.document.get_model_by_name(`layer-${index}`).data_source.data = sourceData(
-      chart,
-      layer,
-      arranged.rows[index],
-      arranged.labels,
-    );
+    plot.document.get_model_by_name(`layer-${index}`).data_source.data = sourceData(layer, rows[index]);
   });
-  if (xlabel) plot.below[0].axis_label = plainText(xlabel);
-  if (arranged.labels) {
-    const [axis] = chart.categories ? plot.left : plot.below;
-    axis.formatter.args = {
-      labels: arranged.labels.map(chart.categories ? shortened : (period) => period.replace(" ", "\n")),
-      unit: "",
-    };
-    axis.ticker.ticks = arranged.labels.map((_, index) => index);
-  }
+  if (xlabel) plot.below[0].axis_label = xlabel;
+  if (chart.categories === 1)
+    plot.left[0].formatter.args = { room: Math.round((NAMES_SHARE * figure.element.clientWidth) / CHARACTER_PX) };
   [plot.x_range, plot.y_range].forEach((range, axis) => {
-    const [start, end] = extent(chart, arranged, axis);
+    if (axis === chart.categories) return range.setv({ factors: axis ? labels.toReversed() : labels });
+    const [start, end] = extent(chart, rows, axis);
     range.setv({ start, end, reset_start: start, reset_end: end });
   });
 }

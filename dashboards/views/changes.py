@@ -1,7 +1,6 @@
 """What changed, and when? One series over time."""
 
 from dataclasses import replace
-from functools import partial
 
 import polars as pl
 
@@ -9,23 +8,21 @@ from calib.dashboards.charts import (
     AS_TENTHS,
     AS_TEXT,
     AS_WHOLE,
-    BAND,
     DASHED,
-    LINE,
     Chart,
     Layer,
     X,
     beside,
+    over_time,
 )
 from calib.dashboards.contents import Contents, series_name
+from calib.dashboards.rows import with_previous
 from calib.dashboards.sheets.history import CHANGE_VERDICTS, _urgent_first
 from calib.dashboards.theme import ALERT, MUTED
-from calib.warehouse.columns import SERIES
 
 NOTE_CHARACTERS = 32  # of a note on the plot; its tooltip and the table have all of it
 MARK_GAP = "    "  # clears the ring around a change
 
-_KEYS = ("series", *SERIES)
 _IS_CHANGE = pl.col("verdict").is_in(CHANGE_VERDICTS)
 
 
@@ -53,9 +50,11 @@ def cost(contents: Contents) -> pl.DataFrame:
     brief = pl.when(note.str.len_chars() > NOTE_CHARACTERS).then(note.str.head(NOTE_CHARACTERS) + "…").otherwise(note)
     mark = pl.concat_str("verdict", brief.str.replace_all(r"\s", " "), separator=": ", ignore_nulls=True)
     is_late = (2 * pl.int_range(pl.len()) >= pl.len()).over("series")
-    rows = contents["cost"].with_columns(series_name())
-    return rows.with_columns(
+    level, margin = pl.col("baseline_cost"), pl.col("margin") / 100
+    return with_previous(contents["cost"].with_columns(series_name()), "period", "cost").with_columns(
         pl.col("verdict", "note").fill_null("–"),
+        above=level * (1 + margin),
+        below=level * (1 - margin),
         mark=pl.when(_IS_CHANGE).then(MARK_GAP + mark + MARK_GAP),
         mark_left=pl.when(_IS_CHANGE & is_late).then("cost"),
         mark_right=pl.when(_IS_CHANGE & ~is_late).then("cost"),
@@ -64,67 +63,18 @@ def cost(contents: Contents) -> pl.DataFrame:
 
 def prospective(contents: Contents) -> pl.DataFrame:
     """Each period's error under the model fitted before it."""
-    return contents["prospective"].with_columns(series_name())
+    return with_previous(contents["prospective"].with_columns(series_name()), "period", "mape")
 
 
-def lines(frame: str, value: str, contents: Contents) -> pl.DataFrame:
-    """For each series, a value's line over the periods and the outline of its interval."""
-    low, high = (pl.coalesce(f"{value}_{end}", value) for end in ("low", "high"))
-    return (
-        contents[frame]
-        .drop_nulls(value)
-        .group_by(series_name(), *SERIES, maintain_order=True)
-        .agg(
-            periods="period",
-            values=value,
-            ring_periods=pl.col("period").append(pl.col("period").reverse()),
-            ring_values=low.append(high.reverse()),
-        )
-    )
-
-
-def margins(contents: Contents) -> pl.DataFrame:
-    """Two lines for each series: the margin around each period's baseline, level from the period before up to it."""
-    level, margin = pl.col("baseline_cost"), pl.col("margin") / 100
-    return (
-        contents["cost"]
-        .with_columns(series_name())
-        .drop_nulls("cost")
-        .with_columns(period=pl.concat_list(pl.col("period").shift().over("series"), "period"))
-        .explode("period")
-        .drop_nulls(["baseline_cost", "period"])
-        .group_by(_KEYS, maintain_order=True)
-        .agg(periods="period", above=level * (1 + margin), below=level * (1 - margin))
-        .unpivot(["above", "below"], index=[*_KEYS, "periods"], value_name="values")
-    )
-
-
-SHEETS = {
-    "drift": drift,
-    "lost": lost,
-    "cost": cost,
-    "cost_lines": partial(lines, "cost", "cost"),
-    "margins": margins,
-    "prospective": prospective,
-    "prospective_lines": partial(lines, "prospective", "mape"),
-}
+SHEETS = {"drift": drift, "lost": lost, "cost": cost, "prospective": prospective}
 
 _COST_HOVER = {"Cost": ("cost", "0.000"), "Verdict": ("verdict", AS_TEXT), "Note": ("note", AS_TEXT)}
 _CHANGED = ("verdict", CHANGE_VERDICTS)
 _RING = {"marker": "circle", "size": 18, "fill_alpha": 0, "line_width": 2}
-_MARGIN = Layer(sheet="margins", element="Contours", at=("periods", "values"), colour=MUTED, style=DASHED)
+_MARGIN = Layer(
+    sheet="cost", element="Segments", at=("previous_period", "below", "period", "below"), colour=MUTED, style=DASHED
+)
 _MARK = Layer(sheet="cost", element="Labels", at=("period", "cost"), colour=ALERT, text="mark")
-
-
-def _over_time(sheet: str, value: str, hover: dict[str, tuple[str, str]], label: str) -> tuple[Layer, ...]:
-    lines, hover = f"{sheet}_lines", {"Period": ("period", AS_TEXT)} | hover
-    return (
-        Layer(sheet=sheet, element="Points", at=("period", value), style={"size": 8}, hover=hover, label=label),
-        # A band needs two periods; a whisker shows the interval of a lone one.
-        Layer(sheet=sheet, element="Segments", at=("period", f"{value}_low", "period", f"{value}_high")),
-        Layer(sheet=lines, element="Contours", at=("periods", "values"), style=LINE),
-        Layer(sheet=lines, element="Polygons", at=("ring_periods", "ring_values"), style=BAND, label="95% interval"),
-    )
 
 
 CHARTS = {
@@ -133,7 +83,8 @@ CHARTS = {
         about="Time on like shapes. Higher is slower.",
         labels=("Week and version", "Time (× the first period's)"),
         layers=(
-            *_over_time("cost", "cost", _COST_HOVER, "cost"),
+            *over_time("cost", "period", "cost", _COST_HOVER, "cost"),
+            replace(_MARGIN, at=("previous_period", "above", "period", "above")),
             replace(_MARGIN, label="margin around the baseline"),
             Layer(
                 sheet="cost",
@@ -156,8 +107,12 @@ CHARTS = {
         about="Each period, scored by the model fitted before it.",
         labels=("Week and version", "Error (% of the measured time)"),
         layers=(
-            *_over_time(
-                "prospective", "mape", {"MAPE, %": ("mape", AS_TENTHS), "Shapes": ("shapes", AS_WHOLE)}, "MAPE"
+            *over_time(
+                "prospective",
+                "period",
+                "mape",
+                {"MAPE, %": ("mape", AS_TENTHS), "Shapes": ("shapes", AS_WHOLE)},
+                "MAPE",
             ),
             replace(beside("prospective", "median_error", "median error"), at=("period", "median_error")),
         ),

@@ -7,6 +7,7 @@ import polars as pl
 from calib.dashboards.charts import AS_TEXT, AS_WHOLE, SPECK, Chart, Layer, Y, interval
 from calib.dashboards.contents import Contents
 from calib.dashboards.rows import by_generation, evenly
+from calib.dashboards.theme import plain_text
 from calib.warehouse.runs import CAMPAIGN_RATES
 
 MOST_RUNS = 6000
@@ -26,7 +27,9 @@ def groups(contents: Contents) -> pl.DataFrame:
     rows = contents["run_groups"].with_columns(row=pl.when(label != "").then(label).otherwise(pl.lit("all runs")))
     # Other metrics carry their unit in their name.
     axis = pl.concat_str(
-        "metric", pl.when(pl.col("metric").is_in(CAMPAIGN_RATES)).then(pl.lit(" (tokens/s)")), ignore_nulls=True
+        pl.col("metric").map_elements(plain_text, pl.String),
+        pl.when(pl.col("metric").is_in(CAMPAIGN_RATES)).then(pl.lit(" (tokens/s)")),
+        ignore_nulls=True,
     )
     return by_generation(contents, rows.with_columns(axis=axis), "device")
 

@@ -51,12 +51,9 @@ def test_the_margin_lies_around_each_periods_own_baseline():
     rows = [
         SERIES | {"period": name, "cost": cost, "baseline_cost": base, "margin": 10.0} for name, cost, base in periods
     ]
-    above, below = SHEETS["margins"](contents(cost=rows)).to_dicts()
-    assert above["periods"] == ["a", "b", "b", "c"]
-    assert (above["values"], below["values"]) == (
-        pytest.approx([1.1, 1.1, 2.2, 2.2]),
-        pytest.approx([0.9, 0.9, 1.8, 1.8]),
-    )
+    drawn = SHEETS["cost"](contents(cost=rows)).drop_nulls("previous_period")
+    assert drawn.select("previous_period", "period").rows() == [("a", "b"), ("b", "c")]
+    assert [*drawn["above"], *drawn["below"]] == pytest.approx([1.1, 2.2, 0.9, 1.8])
 
 
 def test_a_steps_parts_stack_up_to_its_length():
