@@ -24,18 +24,23 @@ _ACCEPTANCE = _columns(text="change_id summary note", flag="accepted gate")
 FRAMES: Mapping[str, Schema] = {
     "devices": _columns(text="device", whole="rows"),  # the oldest generation first
     "accuracy": _SERIES | _ERRORS | _columns(
-        text="note", real="bias p90_error linear_mape noise", whole="calls held_out_shapes"
+        text="note", real="bias p90_error linear_mape noise time_share_pct repeat_error", whole="calls held_out_shapes"
     ),
     "held_out": _SERIES | dict(SHAPE_COLUMNS) | _columns(
         text="operator path", real="time_us predicted_us low_us high_us"
     ),
     "parameters": _SERIES | _columns(text="parameter unit", real="value share_of_peak"),
     "drift": _SERIES | _ACCEPTANCE | _columns(
-        text="before after verdict direction affected changed_with moved_most to_settle",
-        real="ratio ratio_low ratio_high affected_ratio",
+        text="before after verdict direction affected changed_with moved_most to_settle cause_id method path",
+        real="ratio ratio_low ratio_high affected_ratio delta_us",
         whole="shapes",
     ),
-    "cost": _SERIES | _columns(text="period verdict note", real="cost cost_low cost_high baseline_cost margin"),
+    "cost": _SERIES | _columns(
+        text="week period version change_id verdict note summary hosts method",
+        real="cost cost_low cost_high baseline_cost margin",
+        whole="shapes",
+        flag="undated",
+    ),
     "prospective": _SERIES | _ERRORS | _columns(text="period"),
     "lost": _SERIES | _ACCEPTANCE | _columns(text="last_week"),
     "speedups": _SERIES | _columns(
@@ -43,9 +48,9 @@ FRAMES: Mapping[str, Schema] = {
         real="speedup speedup_low speedup_high datasheet_speedup",
         whole="shapes",
     ),
-    "transfers": _ERRORS | _columns(text="op dtype framework timing baseline_device device"),
+    "transfers": _ERRORS | _columns(text="op dtype framework timing baseline_device device", real="bias"),
     "run_groups": _columns(
-        text="by group metric device cluster", real="q1 median q3 median_low median_high", whole="runs"
+        text="by group metric device cluster", real="q1 median q3 median_low median_high", whole="runs unfinished"
     ),
     "runs": _columns(text="run model device cluster", real="tokens_per_s_per_gpu", whole="n_gpus"),
     "scaling": _columns(text="device cluster model", real="median", whole="n_gpus"),
@@ -55,10 +60,11 @@ FRAMES: Mapping[str, Schema] = {
         real="compute_us communication_us exposed_communication_us waiting_us idle_us",
         whole="source_id rank step waited_for straggler",
     ),
+    "stragglers": _columns(text="job", real="caused_pct", whole="straggler"),
     "operators": _columns(
         text="name op", real="time_us share_pct tflop_per_s gb_per_s", whole="source_id rank calls"
     ),
-    "sources": _columns(text="path kind device cluster version", whole="source_id rows") | {"measured_at": MOMENT},
+    "sources": _columns(text="path kind device cluster version message", whole="source_id rows") | {"measured_at": MOMENT},
     "coverage": _columns(text="path device cluster advice", real="covered_pct"),
     "exclusions": _columns(text="reason op dtype device cluster path", whole="rows"),
     "refusals": _columns(text="path status message"),
