@@ -41,20 +41,6 @@ def trace_ids(connection: Connection) -> list[int]:
     return query(connection, "select source_id from _store.traces order by source_id")["source_id"].to_list()
 
 
-def steps(connection: Connection) -> pl.DataFrame:
-    """Each trace's own figures for each of its steps."""
-    return query(
-        connection,
-        """
-        select source_id, path, device, 'job-' || j.job as job, s.rank, step, timing,
-               compute_us, communication_us, exposed_communication_us, idle_us
-        from _store.steps join _store.sources s using (source_id) join _store.traces using (source_id)
-        left join _store.jobs j using (source_id)
-        order by coalesce(j.job, source_id), step nulls last, s.rank, source_id
-        """,
-    )
-
-
 def step_rows(connection: Connection, selection: Selection) -> pl.DataFrame:
     """Rows of the `steps` view, with the ranks of a job together."""
     return query(
