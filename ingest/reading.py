@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
+from calib.ingest.operator_tables import OperatorTables
 from calib.ingest.spool import Table
 
 Kind = Literal["pytorch_trace", "nccl_tests", "op_table", "run_table"]
@@ -20,6 +21,8 @@ class ReadOptions:
     constants: Mapping[str, str] = field(default_factory=dict)  # --set COLUMN=VALUE
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
+    # From calib.toml. They hold for every file alike, so they aren't among the options that a file was read with.
+    operators: OperatorTables = field(default=OperatorTables(), repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

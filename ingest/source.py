@@ -12,6 +12,7 @@ import xxhash
 
 from calib.ingest.content import Content
 from calib.ingest.labels import Labels, date_in_path
+from calib.ingest.rates import exclude_impossible_rates
 from calib.ingest.reading import Reading
 from calib.ingest.spool import Table, batches_of, table_of
 from calib.warehouse import operations
@@ -20,6 +21,7 @@ from calib.warehouse.devices import UNNAMED_PREFIX, Catalogue, names_a_part
 from calib.warehouse.shapes import DIMENSIONS
 
 _SIZES = [name for name, column in DIMENSIONS.items() if not (column.is_flag or column.optional)]
+PLAUSIBLE_TIME_US = (1e-3, 1e11)  # from a nanosecond to a day
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +68,14 @@ def settle(reading: Reading, content: Content, known: SourceContext) -> Source:
     }
 
     def labelled(batch: pl.DataFrame, position: int = 0) -> pl.DataFrame:
-        return batch.with_columns(
+        batch = batch.with_columns(
             *_label_columns(known.labels, defaults),
             *(_derived() if name == "measurements" else ()),
             *([pl.col("hosts").fill_null(reading.hosts)] if name == "measurements" and reading.hosts else ()),
             device=_device_ids(batch[spelt_in], device, known.catalogue),
             position=pl.int_range(position, position + pl.len(), dtype=pl.Int32),
         )
+        return exclude_impossible_rates(batch, known.catalogue) if reading.kind == "pytorch_trace" else batch
 
     rows = labelled(first)
     row = {
@@ -137,6 +140,8 @@ def _derived() -> tuple[pl.Expr, ...]:
     unfit = (
         pl.when(~(time_us.is_finite() & (time_us > 0)).fill_null(False))
         .then(pl.lit("no positive time"))
+        .when(~time_us.is_between(*PLAUSIBLE_TIME_US))
+        .then(pl.lit("an implausible time"))
         .when(pl.min_horizontal(_SIZES) <= 0)
         .then(pl.lit("no work: a dimension is 0"))
         .when(pl.col("ranks") == 1)
@@ -144,7 +149,12 @@ def _derived() -> tuple[pl.Expr, ...]:
         .when(pl.col("nodes") > pl.col("ranks"))
         .then(pl.lit("more nodes than ranks"))
     )
-    return operations.flops(), operations.memory_bytes(), pl.col("excluded").fill_null(unfit)
+    mask_unknown = operations.in_family("attention") & pl.col("causal").is_null()
+    return (
+        pl.when(~mask_unknown).then(operations.flops()),
+        operations.memory_bytes(),
+        pl.col("excluded").fill_null(unfit),
+    )
 
 
 def _only(values: pl.Series) -> Any:

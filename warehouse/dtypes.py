@@ -20,6 +20,7 @@ DTYPES = {
     "bf16": Dtype(2, "bf16", ("bfloat16", "amp_bf16", "bfloat")),
     "fp8": Dtype(1, "fp8", ("float8", "float8_e4m3fn", "float8_e4m3fnuz", "f8e4m3", "fp8_e4m3", "e4m3", "amp_fp8")),
     "fp8_e5m2": Dtype(1, "fp8", ("float8_e5m2", "float8_e5m2fnuz", "f8e5m2", "e5m2")),
+    "fp8_e8m0": Dtype(1, "fp8", ("float8_e8m0fnu",)),  # the scales of block formats
     "fp8_block": Dtype(1, "fp8"),
     "fp4": Dtype(0.5, "fp4", ("float4_e2m1fn_x2",)),
     "nvfp4": Dtype(0.5, "fp4"),
@@ -30,6 +31,7 @@ DTYPES = {
     "int8": Dtype(1, "int8", ("signed char", "char", "i8")),
     "uint8": Dtype(1, "int8", ("unsigned char", "byte", "u8")),
     "int16": Dtype(2, "fp32", ("short", "short int")),
+    "uint16": Dtype(2, "fp32", ("unsigned short", "short unsigned int")),
     "int32": Dtype(4, "fp32", ("int", "i32")),
     "uint32": Dtype(4, "fp32", ("unsigned int",)),
     "int64": Dtype(8, "fp64", ("long", "long int", "long long", "__int64", "i64")),

@@ -5,13 +5,16 @@ from pathlib import Path
 import polars as pl
 
 from calib.ingest.content import Content
+from calib.ingest.operator_tables import built_in_tables
 from calib.ingest.reading import Reading, ReadOptions
 from calib.ingest.spool import SpillStore, Spool, Table, table_of
 from calib.ingest.trace import origin
 from calib.ingest.trace.analysis import Analysis, analyse
+from calib.ingest.trace.integrity import refuse_merged_ranks
 from calib.ingest.trace.kernels import kernel_names, kernel_totals
 from calib.ingest.trace.kineto.parser import parse
 from calib.ingest.trace.kineto.recognition import lookalike, starts_like_a_trace
+from calib.ingest.trace.operators.calls import Describer
 from calib.ingest.trace.timeline import Role, Timeline
 
 
@@ -28,7 +31,8 @@ def read(content: Content, options: ReadOptions, scratch: Path) -> Reading:
 
 def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
     timeline, envelope, repairs = parse(content, spill)
-    analysis = analyse(timeline, envelope)
+    refuse_merged_ranks(timeline)
+    analysis = analyse(Describer(timeline, envelope, options.operators.before(built_in_tables())))
 
     name, (first_ns, last_ns) = origin.device_name(timeline, envelope), origin.time_span(timeline)
     traits = origin.job_traits(timeline, envelope, name)
@@ -41,6 +45,7 @@ def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
     summary = {
         "timing": analysis.timing,
         "traits": traits,
+        "job_name": envelope.job_name,
         "began_ns": envelope.base_ns + first_ns,
         "ended_ns": envelope.base_ns + last_ns,
         "has_kernels": True,
@@ -51,7 +56,7 @@ def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
         | {
             "measurements": table_of(analysis.measurements(device), spill.scratch),
             **_timeline_tables(timeline, analysis.kernels, envelope.base_ns),
-            "traces": pl.DataFrame([summary], schema_overrides={"traits": pl.String}),
+            "traces": pl.DataFrame([summary], schema_overrides={"traits": pl.String, "job_name": pl.String}),
         },
         device_name=name,
         rank=envelope.rank,
@@ -89,6 +94,10 @@ def _warnings(timeline: Timeline, analysis: Analysis) -> list[str]:
         warnings.append(f"Events with no usable ts or dur ({timeline.timeless_events:,}) are counted, but not timed.")
     if untimed := analysis.untimed_kernels:
         warnings.append(f"Kernels with no time ({untimed:,}) are counted, but never fitted.")
+    if overruns := analysis.overrunning_kernels:
+        warnings.append(
+            f"Kernels that run far past the next one on their stream ({overruns:,}) are cut there, and not fitted."
+        )
     if analysis.launch_times:
         warnings.append("A job on an accelerator, but with no kernels: its times are launch times, and aren't fitted.")
     return warnings

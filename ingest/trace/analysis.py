@@ -11,12 +11,11 @@ from calib.ingest.trace.attribution import kernel_work
 from calib.ingest.trace.coverage import coverage, time_by_reason
 from calib.ingest.trace.host import drives_a_device, host_work
 from calib.ingest.trace.kernels import kernel_rows, with_call_ids
-from calib.ingest.trace.kineto.envelope import Envelope
 from calib.ingest.trace.measurements import gather_calls, too_fast_for_a_cpu
-from calib.ingest.trace.operators.calls import describe_callees
+from calib.ingest.trace.operators.calls import Describer
 from calib.ingest.trace.operators.collectives import settle_collectives
 from calib.ingest.trace.steps import busy_intervals, step_figures
-from calib.ingest.trace.timeline import Role, Timeline
+from calib.ingest.trace.timeline import Role
 from calib.warehouse import operations
 from calib.warehouse.columns import MEASUREMENT_COLUMNS
 
@@ -33,6 +32,7 @@ class Analysis:
     tables: dict[str, pl.DataFrame]  # the short ones
     launch_times: bool  # a GPU job recorded without its kernels
     untimed_kernels: int
+    overrunning_kernels: int
 
     def measurements(self, device: str) -> Iterator[pl.DataFrame]:
         """The batches of the measurements table."""
@@ -40,15 +40,16 @@ class Analysis:
         return (batch.with_columns(excluded=excluded, device=pl.lit(device)) for batch in self.calls)
 
 
-def analyse(timeline: Timeline, envelope: Envelope) -> Analysis:
+def analyse(describer: Describer) -> Analysis:
     """Measure a trace's kernels, or if it has none, its operators."""
+    timeline = describer.timeline
     timing: Literal["kernel", "host"] = "kernel" if timeline.spans[Role.KERNEL].rows else "host"
     measured, busy, collectives, times = Spool(timeline.spill), Spool(timeline.spill), [], []
     kernels = Spool(timeline.spill)
-    overhead_ns = untimed = 0
+    overhead_ns = untimed = overruns = 0
     launch_times = timing == "host" and drives_a_device(timeline)
-    for work in (kernel_work if timing == "kernel" else host_work)(timeline, envelope):
-        callees = describe_callees(work.rows.filter(pl.col("call").is_not_null()), timeline, envelope)
+    for work in (kernel_work if timing == "kernel" else host_work)(describer):
+        callees = describer.callees(work.rows.filter(pl.col("call").is_not_null()))
         calls = with_call_ids(gather_calls(work, callees, timeline), work).with_columns(timing=pl.lit(timing))
         if work.launched is not None:
             kernels.append(kernel_rows(work.launched, calls, timeline))
@@ -59,12 +60,13 @@ def analyse(timeline: Timeline, envelope: Envelope) -> Analysis:
         busy.append(busy_intervals(work))
         overhead_ns += work.overhead_ns
         untimed += int((work.rows["reason"] == "no_time").sum())
+        overruns += int(work.rows["overran"].sum())
         launch_times = launch_times or (timing == "host" and too_fast_for_a_cpu(calls))
     if timing == "host" and timeline.spans[Role.COPY].rows:  # copies without kernels, which belong to no call
-        copies = (work.launched for work in kernel_work(timeline, envelope) if work.launched is not None)
+        copies = (work.launched for work in kernel_work(describer) if work.launched is not None)
         kernels = Spool(timeline.spill, (kernel_rows(rows, calls, timeline) for rows in copies))
     if len(waiting := pl.concat(collectives)):
-        measured.append(_stored(settle_collectives(waiting, envelope)))
+        measured.append(_stored(settle_collectives(waiting, describer.envelope)))
 
     tables = {"coverage": coverage(pl.concat(times), timeline, overhead_ns=overhead_ns, launch_times=launch_times)}
     if not launch_times:
@@ -76,6 +78,7 @@ def analyse(timeline: Timeline, envelope: Envelope) -> Analysis:
         tables=tables,
         launch_times=launch_times,
         untimed_kernels=untimed,
+        overrunning_kernels=overruns,
     )
 
 

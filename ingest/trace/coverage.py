@@ -17,17 +17,11 @@ def _by_reason(rows: pl.DataFrame, **totals: pl.Expr) -> pl.DataFrame:
 
 def time_by_reason(work: Work, callees: pl.DataFrame) -> pl.DataFrame:
     """One piece's part of the account."""
-    reason = (
-        pl.when(pl.col("sized"))
-        .then(pl.lit("measured"))
-        .when(pl.col("sized").is_not_null())
-        .then(pl.lit("no_sizes"))
-        .otherwise(pl.lit("no_shapes"))
-    )
-    rows = work.rows.join(callees.select(*CALLEE, "sized"), on=CALLEE, how="left")
+    rows = work.rows.join(callees.select(*CALLEE, "coverage"), on=CALLEE, how="left")
+    call = pl.struct("call", "stated").filter(pl.col("call").is_not_null())
     return _by_reason(
-        rows.with_columns(reason=pl.coalesce("reason", reason)),
-        calls=pl.col("call").drop_nulls().n_unique() + pl.col("call").null_count(),
+        rows.with_columns(reason=pl.coalesce("reason", "coverage", pl.lit("no_shapes"))),
+        calls=call.n_unique() + pl.col("call").null_count(),
         time_ns=DURATION_NS.sum(),
     )
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from calib.ingest.trace.kineto.envelope import Envelope
 from calib.ingest.trace.nesting import enclosing, outermost, pieces
-from calib.ingest.trace.operators.calls import CALLEE, Claim, claim, describe_callees
+from calib.ingest.trace.operators.calls import Claim, Describer
 from calib.ingest.trace.timeline import Role, Timeline
 from calib.ingest.trace.work import WORK_COLUMNS, Work, place
 from calib.warehouse.columns import TEXT
@@ -22,21 +21,24 @@ _BOOKKEEPING = (
     r"cross_entropy_loss|nll_loss(?:_nd)?)_?$"
 )
 _WORKING = r"^\w+::|^(?:triton|cpp)_"  # autograd's nodes have no namespace
-_DEVICE_JOB = r"^nccl:|^(?:cuda|cu|hip).*Launch"
+_EVENT = ("label", "signature")
+_PLAIN = {"multiplies": pl.lit(False), "stated": pl.lit(0, pl.UInt32)}
+_DEVICE_JOB = r"^[nx]ccl:|^(?:cuda|cu|hip).*Launch"
 _DEVICE_CATEGORIES = r"^(?:gpu_|mtia_|xpu_|cuda_profiler_range)"
 
 
-def host_work(timeline: Timeline, envelope: Envelope) -> Iterator[Work]:
+def host_work(describer: Describer) -> Iterator[Work]:
     """The outermost operators that do work, and with the first piece, all collectives."""
-    distinct = timeline.distinct_operators.with_columns(collective=False)
+    timeline = describer.timeline
+    distinct = timeline.distinct_operators.with_columns(collective=False, **_PLAIN)
     working = distinct.filter(timeline.named(_WORKING) & ~timeline.named(_BOOKKEEPING))
-    sized = describe_callees(working, timeline, envelope).filter("sized")
+    sized = describer.callees(working).filter(pl.col("coverage") != "no_sizes")
     if len(sized):  # an operator on a list too long to record gives way to those on its members
         working = sized
     collectives = _gloo_collectives(timeline)
     for (spans,) in pieces(timeline.spans[Role.OPERATOR]):
         operators = spans.with_columns(collective=False)
-        compute = _counted_once(operators.join(working, on=CALLEE, how="semi", maintain_order="left"), timeline)
+        compute = _counted_once(operators.join(working, on=_EVENT, how="semi", maintain_order="left"), describer)
         yield Work(
             rows=_as_calls(pl.concat([compute, collectives]), timeline),
             overhead_ns=_length_ns(outermost(operators)) - _length_ns(compute),
@@ -44,9 +46,9 @@ def host_work(timeline: Timeline, envelope: Envelope) -> Iterator[Work]:
         collectives = collectives.clear()
 
 
-def _counted_once(working: pl.DataFrame, timeline: Timeline) -> pl.DataFrame:
+def _counted_once(working: pl.DataFrame, describer: Describer) -> pl.DataFrame:
     """The outermost operators. One that holds a GEMM, attention or a convolution gives way to it."""
-    is_plain = claim(timeline) == Claim.OWN_WORK.value
+    is_plain = describer.kind("claim") == Claim.OWN_WORK.value
     plain, arithmetic = working.filter(is_plain), working.filter(~is_plain)
     pairs = enclosing(plain, arithmetic)
     holders = pairs.filter(pl.col("end") >= arithmetic["end"].gather(pairs["point"]))["range"]
@@ -62,6 +64,8 @@ def _as_calls(rows: pl.DataFrame, timeline: Timeline) -> pl.DataFrame:
         stream=0,
         kernel_label="label",
         tf32=False,
+        overran=False,
+        **_PLAIN,
         reason=pl.lit(None, TEXT),
     )
     return rows.select(WORK_COLUMNS)

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from calib.ingest.rates import MAX_BYTES_PER_US
 from calib.ingest.trace.operators.calls import CALLEE
 from calib.ingest.trace.operators.inputs import UNKNOWN_DTYPE
 from calib.ingest.trace.operators.precision import MULTIPLYING, refine_dtypes
@@ -13,9 +14,8 @@ from calib.warehouse.columns import TEXT
 # Above the peaks of the largest two-socket servers, matrix units included.
 MAX_CPU_TFLOPS = {"fp64": 30, "fp32": 60}
 MAX_CPU_NARROW_TFLOPS = 600
-MAX_BYTES_PER_US = 20e6  # 20 TB/s, which is beyond any memory
 
-_MAY_SKIM = ("custom", "indexing", "embedding", "triton")
+OVERRUN = "a kernel's recorded time runs far past the next kernel on its stream"
 
 
 def gather_calls(work: Work, callees: pl.DataFrame, timeline: Timeline) -> pl.DataFrame:
@@ -26,8 +26,9 @@ def gather_calls(work: Work, callees: pl.DataFrame, timeline: Timeline) -> pl.Da
         .group_by("call", *CALLEE)
         .agg(
             pl.col("asked_at", "step", "annotation", "stream", "kernel_label").min(),
-            pl.col("tf32", "library").any(),
-            time_us=DURATION_NS.sum() / NS_PER_US,
+            pl.col("tf32", "library", "overran").any(),
+            time_ns=DURATION_NS.sum(),
+            span_ns=pl.max("end") - pl.min("start"),
             partly_timed=untimed.any(),
             never_timed=untimed.all(),
         )
@@ -35,12 +36,17 @@ def gather_calls(work: Work, callees: pl.DataFrame, timeline: Timeline) -> pl.Da
         .join(callees, on=CALLEE)
         .sort("asked_at", "call", "collective")
     )
-    calls = refine_dtypes(calls, timeline)
+    # Experts' GEMMs and the copies to a rank's peers run side by side, on several streams.
+    parallel = (pl.col("stated") > 0) | (pl.col("collective") & ~pl.col("library"))
+    time_ns = pl.when(parallel).then(pl.min_horizontal("time_ns", "span_ns")).otherwise("time_ns")
+    calls = refine_dtypes(calls.with_columns(time_us=time_ns / NS_PER_US), timeline)
     # Such as an operator that is handed a whole cache, and reads a few rows of it.
-    skims = pl.col("op").is_in(_MAY_SKIM) & (pl.col("bytes") > MAX_BYTES_PER_US * (pl.col("time_us") + 1))
+    skims = operations.in_family("memory") & (pl.col("bytes") > MAX_BYTES_PER_US * (pl.col("time_us") + 1))
     unfit = (
         pl.when("partly_timed")
         .then(pl.lit("one of its kernels has no time"))
+        .when("overran")
+        .then(pl.lit(OVERRUN))
         .when(skims)
         .then(pl.lit("it touches an unknown part of its tensors"))
         .when((pl.col("dtype") == UNKNOWN_DTYPE) & pl.col("op").is_in(MULTIPLYING))

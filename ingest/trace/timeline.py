@@ -44,9 +44,9 @@ class Timeline:
     """A trace's complete events.
 
     `labels` has a row for each distinct category, name and thread. `spans` has, for each role, the `label`, `thread`,
-    `start`, `end`, `signature` and `event` (its place in the file) of its events, and the `correlation` of launches,
-    kernels and copies. `stream_waits` has what the host's calls waited for, if the profiler recorded that. Times are
-    in ns, without the base time.
+    `start`, `end`, `signature` and `event` (its place in the file) of its events, the `correlation` of launches,
+    kernels and copies, and the autograd `node` of the others. `stream_waits` has what the host's calls waited for, if
+    the profiler recorded that. Times are in ns, without the base time.
     """
 
     labels: pl.DataFrame
@@ -75,6 +75,19 @@ class Timeline:
     def distinct_operators(self) -> pl.DataFrame:
         """Each `label` and `signature` that an operator has."""
         return self.spans[Role.OPERATOR].collect(lambda spans: spans.select("label", "signature").unique()).unique()
+
+    @cached_property
+    def has_shapes(self) -> bool:
+        """Whether the trace was recorded with `record_shapes`."""
+        return any(_decode_args(signature).has_shapes for signature in self.signatures)
+
+    @cached_property
+    def _carriers(self) -> pl.Series:
+        return pl.Series([b'"Collective name"' in signature for signature in self.signatures])
+
+    def carries_collective(self) -> pl.Expr:
+        """Whether a row's arguments describe a collective."""
+        return pl.lit(self._carriers).gather(pl.col("signature"))
 
     def args(self, signature: int) -> Args:
         """The arguments behind a signature. Number 0 is an event with neither shapes nor a collective."""

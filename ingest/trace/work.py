@@ -9,10 +9,12 @@ from calib.ingest.trace.operators.collectives import COLLECTIVE_RANGE
 from calib.ingest.trace.timeline import Timeline
 
 # One row per kernel, or per outermost operator of a CPU. `label` and `signature` are those of the event that owns the
-# work, or the kernel's own if none does. Rows with the same `call` make one measurement.
+# work, or the kernel's own if none does. `multiplies` is whether any kernel of the call is a GEMM or attention, and
+# `stated` numbers a description that took several events to work out, or is 0. Rows that agree in `call` and `CALLEE`
+# make one measurement.
 WORK_COLUMNS = (
-    "start", "end", "asked_at", "step", "annotation", "call", "label", "signature",
-    "collective", "library", "stream", "kernel_label", "tf32", "reason", "event",
+    "start", "end", "asked_at", "step", "annotation", "call", "label", "signature", "multiplies", "stated",
+    "collective", "library", "stream", "kernel_label", "tf32", "overran", "reason", "event",
 )  # fmt: skip
 _AUTOGRAD = r"^(?:autograd::engine|torch::autograd::AccumulateGrad)"
 

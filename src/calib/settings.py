@@ -1,4 +1,4 @@
-"""`calib.toml`: settings, labels by path, and the user's own devices."""
+"""`calib.toml`: settings, labels by path, and the user's own devices and operators."""
 
 import os
 import tomllib
@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from calib.ingest.operator_tables import OperatorTables, read_tables
 from calib.ingest.text import decode_text
 from calib.warehouse.devices import Catalogue, built_in_catalogue
 from calib.warehouse.errors import InputError
@@ -42,6 +43,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     scheduler: str | None = None
     labels: tuple[PathRule, ...] = ()
     devices: dict[str, Any] = {}
+    operators: tuple[dict[str, Any], ...] = ()
+    kernels: tuple[dict[str, Any], ...] = ()
+
+    def __post_init__(self) -> None:
+        self.operator_tables()
+
+    def operator_tables(self) -> OperatorTables:
+        """The user's own operators and kernels."""
+        return read_tables(self.operators, self.kernels)
 
     def catalogue(self) -> Catalogue:
         """The built-in devices and the user's."""

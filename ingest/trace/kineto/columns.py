@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import polars as pl
+from msgspec.structs import replace
 
 from calib.ingest.spool import SpillStore, Spool
 from calib.ingest.trace.kineto.schema import Args, Event
@@ -26,7 +27,7 @@ ROLES = {
 }
 STEP_MARKER = re.compile(r"ProfilerStep#([0-9]{1,18})")
 # Older traces file annotations under operators. These are the ones that can be told by their names.
-_ANNOTATION_NAMES = ("ProfilerStep#", "nccl:", "gloo:", "Optimizer.", "enumerate(DataLoader)", "## ")
+_ANNOTATION_NAMES = ("ProfilerStep#", "nccl:", "xccl:", "gloo:", "Optimizer.", "enumerate(DataLoader)", "## ")
 
 _WAIT_COLUMNS = dict.fromkeys(("correlation", "waited_stream", "record_correlation"), pl.Int64)
 _encode = msgspec.json.Encoder().encode
@@ -60,8 +61,12 @@ class TimelineBuilder:
         pending["dur"] += [event.dur for event in events]
         pending["correlation"] += [args.correlation for args in arguments]
         pending["signature"] += [
-            signature_ids[_encode(args)] if args.dims or args.collective or args.early_dims else 0 for args in arguments
+            signature_ids[_encode(args if args.node < 0 else replace(args, node=-1))]
+            if args.dims or args.collective or args.early_dims
+            else 0
+            for args in arguments
         ]
+        pending["node"] += [args.node for args in arguments]
         pending["waits"] += [args for args in arguments if args.waited_record > 0]
         if len(pending["label"]) >= BATCH_EVENTS:
             self._flush()
@@ -87,6 +92,7 @@ class TimelineBuilder:
                 "start": start.set(timeless, 0),
                 "end": (start + duration).fill_null(0),
                 "correlation": correlation,
+                "node": pl.Series(pending["node"], dtype=pl.Int64, strict=False),
                 "signature": pl.Series(pending["signature"], dtype=pl.UInt32),
             }
         ).with_row_index("event", self._events.rows)
@@ -97,7 +103,7 @@ class TimelineBuilder:
         self._waits.append(pl.DataFrame(waits, _WAIT_COLUMNS, orient="row", strict=False))
         roles = self._labels["role"].gather(label)
         for role, batches in self._spans.items():
-            columns = spans if role in (Role.LAUNCH, Role.KERNEL, Role.COPY) else spans.drop("correlation")
+            columns = spans.drop("node" if role in (Role.LAUNCH, Role.KERNEL, Role.COPY) else "correlation")
             batches.append(columns[(roles == role.value).arg_true()])
 
     def _describe_new_labels(self) -> None:

@@ -1,6 +1,6 @@
 """What a trace says about the job that it came from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -9,6 +9,7 @@ from typing import Any
 from calib.ingest.trace.kineto.schema import whole_number
 
 MAX_RANK = 2**31 - 1
+MAX_GROUP = 2**20  # ranks; more is damage
 # Outside these years the clock counts from something else, such as the machine's start.
 _PLAUSIBLE_YEARS = range(2018, 2100)
 _MAX_BASE_NS = 2**62 - 2**53
@@ -27,6 +28,8 @@ class Envelope:
     rank: int | None
     world_size: int | None
     group_sizes: frozenset[int]  # of the process groups that have peers
+    groups: Mapping[str, Sequence[int]]  # the ranks of each process group, by its name
+    library: str  # of collectives
     job_name: str | None
     host: str | None
     driver: str | None
@@ -56,6 +59,8 @@ def read_envelope(values: Mapping[str, Any]) -> Envelope:
         rank=_rank(distributed.get("rank")),
         world_size=_rank(distributed.get("world_size")) or None,
         group_sizes=frozenset(size for size in sizes if size > 1),
+        groups={str(group.get("pg_name")): _ranks(group.get("ranks")) for group in groups},
+        library="xccl" if distributed.get("backend") == "xccl" else "nccl",
         job_name=_text(stated.get("job")) or next(filter(None, (_text(values.get(key)) for key in _JOB_KEYS)), None),
         host=_text(stated.get("host")) or _text(values.get("host_name")),
         driver=_text(stated.get("driver")) or _toolkit(values, "driver"),
@@ -80,6 +85,10 @@ def _text(value: object) -> str | None:
 def _rank(value: object) -> int | None:
     number = whole_number(value)
     return number if number is not None and number <= MAX_RANK else None
+
+
+def _ranks(value: object) -> list[int]:
+    return [rank for rank in map(_rank, value) if rank is not None] if isinstance(value, list) else []
 
 
 def _moment(value: object) -> datetime | None:

@@ -29,9 +29,19 @@ class Args(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     group_size: Raw = field(default=ABSENT, name="Group size")
     group_name: Raw = field(default=ABSENT, name="Process Group Name")
     group_ranks: Raw = field(default=ABSENT, name="Process Group Ranks")
+    first_rank: Raw = field(default=ABSENT, name="Global rank start")
+    rank_stride: Raw = field(default=ABSENT, name="Global rank stride")
+    destination: Raw = field(default=ABSENT, name="Dst Rank")
+    source: Raw = field(default=ABSENT, name="Src Rank")
     sequence: Raw = field(default=ABSENT, name="Seq")
+    node: int = field(default=-1, name="Sequence number")  # of an autograd node, shared by its two passes
     waited_stream: int = field(default=-1, name="wait_on_stream")
     waited_record: int = field(default=-1, name="wait_on_cuda_event_record_corr_id")
+
+    @property
+    def has_shapes(self) -> bool:
+        """Whether the event was recorded with `record_shapes`."""
+        return bool(self.dims or self.early_dims)
 
 
 class Event(msgspec.Struct, gc=False):

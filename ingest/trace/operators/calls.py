@@ -1,22 +1,36 @@
 """From an event's name and arguments to the description of its call."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache, cached_property
+from itertools import count
 
 import polars as pl
 
+from calib.ingest.operator_tables import COMMUNICATION, AttentionRule, GemmRule, LinearRule, OperatorTables, Rule
 from calib.ingest.trace.kineto.envelope import Envelope
 from calib.ingest.trace.kineto.schema import Args
-from calib.ingest.trace.operators import compute_ops
+from calib.ingest.trace.operators.attention import describe_attention
 from calib.ingest.trace.operators.collectives import describe_collective
+from calib.ingest.trace.operators.convolutions import CONVOLUTIONS, describe_convolution
+from calib.ingest.trace.operators.gemms import describe_gemm
 from calib.ingest.trace.operators.inputs import Call, Inputs
 from calib.ingest.trace.operators.memory_ops import describe_traffic
 from calib.ingest.trace.operators.traits import Traits, traits_of
-from calib.ingest.trace.timeline import Timeline
+from calib.ingest.trace.timeline import Role, Timeline
 from calib.warehouse.columns import FLAG, SHAPE_COLUMNS, TEXT, TRAIT_COLUMNS, WHOLE
+from calib.warehouse.operations import COLLECTIVES, MEMORY_BOUND
 
-CALLEE = ("label", "signature", "collective")  # calls that agree in these have one description
+# Calls that agree in these have one description. See `WORK_COLUMNS`.
+CALLEE = ("label", "signature", "collective", "multiplies", "stated")
 MAX_SIZE = 2**50  # a petabyte; more is damage, and would overflow
+BACKWARD = "Backward"  # ends the name of an autograd function's backward pass
+
+UNKNOWN_OPERATOR = "it runs GEMM or attention kernels, and no entry of [[operators]] gives its shape"
+_NO_ARGUMENTS = Call("custom", excluded="the trace doesn't record its arguments")
+_FIELDS = dict.fromkeys(("op", "dtype", "excluded", "operator", "group"), TEXT) | {"sequence": WHOLE, "per_rank": FLAG}
 
 
 class Claim(IntEnum):
@@ -27,65 +41,112 @@ class Claim(IntEnum):
     GEMM = 3
 
 
-_DESCRIBERS = {
-    **dict.fromkeys(compute_ops.GEMMS, compute_ops.describe_gemm),
-    **dict.fromkeys(compute_ops.ATTENTION, compute_ops.describe_attention),
-    **dict.fromkeys(compute_ops.CONVOLUTIONS, compute_ops.describe_convolution),
-}
-_CLAIMS = {name: int(Claim.GEMM if name in compute_ops.GEMMS else Claim.FUSED) for name in _DESCRIBERS}
-_FIELDS = dict.fromkeys(("op", "dtype", "excluded", "operator", "group"), TEXT) | {"sequence": WHOLE, "per_rank": FLAG}
+class Describer:
+    """Describes the calls of one trace."""
 
+    def __init__(self, timeline: Timeline, envelope: Envelope, tables: OperatorTables) -> None:
+        self.timeline, self.envelope = timeline, envelope
+        self.names: list[str] = timeline.labels["name"].to_list()
+        self.rules, self._kernel_rule = cache(tables.for_operator), cache(tables.for_kernel)
+        self._numbers: defaultdict[str, int] = defaultdict(count(1).__next__)
+        self._stated: dict[int, Call] = {}
 
-def claim(timeline: Timeline) -> pl.Expr:
-    """The claim of each row's operator."""
-    claims = [_CLAIMS.get(name, int(Claim.OWN_WORK)) for name in timeline.labels["name"].to_list()]
-    return pl.lit(pl.Series(claims, dtype=pl.Int8)).gather(pl.col("label")).alias("claim")
+    @cached_property
+    def _kinds(self) -> pl.DataFrame:
+        roles = self.timeline.labels["role"].to_list()
+        schema: dict[str, pl.DataType] = {"rule_op": TEXT, "claim": pl.Int8(), "library": FLAG}
+        return pl.DataFrame(map(self._kind, self.names, roles), schema, orient="row")
 
+    def _kind(self, name: str, role: int) -> tuple[str, int, bool]:
+        if role == Role.KERNEL and (kernel := self._kernel_rule(name)):
+            return kernel.op, 0, kernel.library
+        if role not in (Role.OPERATOR, Role.ANNOTATION):
+            return "", 0, False
+        op = next((rule.op for rule in self.rules(name)), "")
+        # An autograd function has no namespace. It may wrap an operator that knows more, so it claims nothing.
+        fused = name in CONVOLUTIONS or (op.startswith("attention") and "::" in name)
+        claim = Claim.FUSED if fused else Claim.GEMM if op == "gemm" and "::" in name else Claim.OWN_WORK
+        return op, int(claim), False
 
-def describe_callees(rows: pl.DataFrame, timeline: Timeline, envelope: Envelope) -> pl.DataFrame:
-    """The distinct `CALLEE`s among some rows, with the fields of their `Call`. Those with no shapes are left out."""
-    names = timeline.labels["name"].to_list()
-    arguments = lru_cache(maxsize=None)(timeline.args)
-    described = []
-    for label, signature, collective in rows.select(CALLEE).unique().iter_rows():
-        name, args = names[label], arguments(signature)
-        call = _describe_communication(name, args, envelope) if collective else _describe_compute(name, args)
-        if call is not None:
-            call = _in_range(call)
-            traits = Traits() if collective else traits_of(name, call, Inputs(args), args.strides)
+    def kind(self, column: str) -> pl.Expr:
+        """For each row's label: the `rule_op` of its rule, an operator's `claim`, or a kernel's `library`."""
+        return pl.lit(self._kinds[column]).gather(pl.col("label")).alias(column)
+
+    def communicates(self) -> pl.Expr:
+        """Whether the tables call a row's label communication."""
+        return pl.lit(self._kinds["rule_op"].is_in(COMMUNICATION)).gather(pl.col("label"))
+
+    def state(self, call: Call, part: int = 0) -> int:
+        """The `stated` number of a description that was worked out from several events.
+
+        The parts of one operator get different numbers, even if they do the same work.
+        """
+        number = self._numbers[repr((call, part))]
+        self._stated[number] = call
+        return number
+
+    def collective(self, label: int, signature: int) -> Call | None:
+        """What one event says about the collective that it is part of."""
+        name = self.names[label]
+        op = next((rule.op for rule in self.rules(name) if rule.op in COLLECTIVES), None)
+        return describe_collective(name, self.timeline.args(signature), self.envelope, op)
+
+    def callees(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """The distinct `CALLEE`s among some rows, with their `Call`, traits and `coverage` reason.
+
+        In a trace that was recorded without shapes, those that need them are left out.
+        """
+        schema = {column: rows.schema[column] for column in CALLEE} | {"coverage": TEXT}
+        return pl.DataFrame(
+            self._described(rows), {**schema, **_FIELDS, **SHAPE_COLUMNS, **TRAIT_COLUMNS}, orient="row"
+        )
+
+    def _described(self, rows: pl.DataFrame) -> Iterator[tuple[object, ...]]:
+        for callee in rows.select(CALLEE).unique().iter_rows():
+            label, signature, collective, multiplies, stated = callee
+            name, args, traits = self.names[label], self.timeline.args(signature), Traits()
+            call = self._stated.get(stated)
+            if call is None and collective:
+                call = self.collective(label, signature) or _unknown_collective(name, args)
+            elif call is None and args.has_shapes:
+                inputs = Inputs(args)
+                call = _in_range(_describe_compute(name, inputs, self.rules(name), multiplies))
+                traits = traits_of(name, call, inputs, args.strides)
+            if call is None and not self.timeline.has_shapes:
+                continue
+            call = _in_range(call or _NO_ARGUMENTS)
+            call = call._replace(operator=call.operator or name)
             fields = (*(getattr(call, field) for field in _FIELDS), *map(call.shape.get, SHAPE_COLUMNS))
-            described.append((label, signature, collective, call.sized, name, *fields, *traits))
-    schema = {
-        **{column: rows.schema[column] for column in CALLEE},
-        "sized": FLAG,
-        "name": TEXT,
-        **_FIELDS,
-        **SHAPE_COLUMNS,
-        **TRAIT_COLUMNS,
-    }
-    frame = pl.DataFrame(described, schema, orient="row")
-    return frame.with_columns(operator=pl.coalesce("operator", "name")).drop("name")
+            yield (*callee, call.coverage, *fields, *traits)
 
 
-def _describe_compute(name: str, args: Args) -> Call | None:
-    if not (args.dims or args.early_dims):
-        return None
-    inputs = Inputs(args)
-    try:
-        return _DESCRIBERS.get(name, describe_traffic)(name, inputs)
-    except (IndexError, ValueError):  # such as attention over packed sequences, whose lengths are data
-        return describe_traffic(name, inputs)
+def _describe_compute(name: str, inputs: Inputs, rules: list[Rule], multiplies: bool) -> Call:
+    for rule in rules:
+        if rule.op in MEMORY_BOUND:
+            return describe_traffic(name, inputs)._replace(op=rule.op)
+        with suppress(IndexError, ValueError):
+            if isinstance(rule, GemmRule):
+                return describe_gemm(rule, inputs)
+            if isinstance(rule, AttentionRule):
+                return describe_attention(rule, inputs)
+    if name in CONVOLUTIONS:
+        with suppress(IndexError, ValueError):
+            return describe_convolution(name, inputs)
+    traffic = describe_traffic(name, inputs)
+    if name in CONVOLUTIONS or any(isinstance(rule, GemmRule | AttentionRule | LinearRule) for rule in rules):
+        cause = "its arguments are not those of the schema that calib knows"
+        return Call("custom", traffic.dtype, excluded=cause, gap="unknown_operator")
+    return Call("custom", traffic.dtype, excluded=UNKNOWN_OPERATOR, gap="unknown_operator") if multiplies else traffic
 
 
-def _describe_communication(name: str, args: Args, envelope: Envelope) -> Call | None:
-    if call := describe_collective(name, args, envelope):
-        return call
+def _unknown_collective(name: str, args: Args) -> Call | None:
     if (args.collective or name).endswith("barrier"):
         return Call("custom", shape={"bytes": 0}, excluded="a barrier moves no data")
-    return Call("custom", excluded="a collective of no known kind") if args.dims or args.collective else None
+    known = args.has_shapes or args.collective
+    return Call("custom", excluded="a collective of no known kind", gap="unknown_work") if known else None
 
 
 def _in_range(call: Call) -> Call:
-    if any(type(value) is int and abs(value) > MAX_SIZE for value in (*call.shape.values(), call.sequence)):
+    if any(value is not None and abs(value) > MAX_SIZE for value in (*call.shape.values(), call.sequence)):
         return Call(call.op, call.dtype, excluded="impossibly large tensors")
     return call

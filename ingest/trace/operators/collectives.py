@@ -1,6 +1,7 @@
 """Collectives: their kind and size, and an id that is the same on every rank that took part."""
 
 import re
+from collections import Counter
 from functools import lru_cache
 
 import polars as pl
@@ -8,15 +9,11 @@ import xxhash
 
 from calib.ingest.trace.kineto.envelope import Envelope
 from calib.ingest.trace.kineto.schema import Args, loaded, whole_number
-from calib.ingest.trace.operators.inputs import UNKNOWN_DTYPE, Call, Inputs, size_in_bytes
+from calib.ingest.trace.operators.groups import group_members, nodes_of_pair, nodes_spanned
+from calib.ingest.trace.operators.inputs import UNKNOWN_DTYPE, UNKNOWN_ELEMENT_BYTES, Call, Inputs, size_in_bytes
 from calib.warehouse.dtypes import canonical_dtype
 
-LIBRARY_KERNEL = r"^(?:void )?(?:nccl|rccl|msccl)"  # a template's name starts with its return type
-# Template arguments don't count: a softmax may be built on a `BlockAllReduce`.
-_CUSTOM_KERNEL = r"(?i)^[^<]*(?:all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce)"
-COLLECTIVE_KERNEL = f"{LIBRARY_KERNEL}|{_CUSTOM_KERNEL}"
-FUSED_KERNEL = "^triton_"  # named after its neighbours in the graph, which may be collectives
-COLLECTIVE_RANGE = "^(?:nccl|gloo):"
+COLLECTIVE_RANGE = "^(?:nccl|xccl|gloo):"
 
 # In names stripped of punctuation. Longer kinds come before those that they contain.
 _KINDS = {
@@ -42,13 +39,37 @@ def _kind(name: str) -> str | None:
     return None if name.startswith("aten::") else next((op for word, op in _KINDS.items() if word in bare), None)
 
 
-def describe_collective(name: str, args: Args, envelope: Envelope) -> Call | None:
-    """What an operator, an annotation or a kernel says about the collective that it is part of."""
-    op = _kind(args.collective or name)
+def describe_collective(name: str, args: Args, envelope: Envelope, op: str | None = None) -> Call | None:
+    """What an operator, an annotation or a kernel says about its collective. `op` is for names that don't tell it."""
+    op = op or _kind(args.collective or name)
     if op is None:
         return None
     call = _from_counts(op, args, envelope) if args.collective else _from_tensors(op, name, Inputs(args))
-    return call._replace(shape={**call.shape, "ranks": _PAIR, "nodes": None}, group=None) if op == "send_recv" else call
+    return call._replace(shape={**call.shape, "ranks": _PAIR}, group=None) if op == "send_recv" else call
+
+
+def describe_batch(queued: list[Args], envelope: Envelope) -> Call | None:
+    """Calls that one kernel served. Links carry both ways at once, so sends and receives count as the larger."""
+    calls = [(args.collective, call) for args in queued if (call := describe_collective("", args, envelope))]
+    calls = [(name, call) for name, call in calls if call.sized and call.shape["ranks"] != 1]
+    calls = [(name, call) for name, call in calls if call.op == "send_recv"] or calls
+    if len({(call.op, call.group) for _, call in calls}) != 1:
+        return None
+    totals = Counter[str]()
+    for name, call in calls:
+        totals[name] += call.shape["bytes"] or 0
+    nodes = [call.shape["nodes"] or 0 for _, call in calls]
+    largest = max((call for _, call in calls), key=lambda call: call.shape["bytes"] or 0)
+    shape = {**largest.shape, "bytes": max(totals.values()), "nodes": max(nodes) if all(nodes) else None}
+    return largest._replace(shape=shape, operator=f"{envelope.library}:coalesced")
+
+
+def retyped(call: Call, dtype: str) -> Call:
+    """A collective of untyped lists, once their type is known."""
+    size = call.shape.get("bytes")
+    return call._replace(
+        dtype=dtype, shape={**call.shape, "bytes": size and size_in_bytes(size // UNKNOWN_ELEMENT_BYTES, dtype)}
+    )
 
 
 def detail(call: Call | None) -> int:
@@ -62,7 +83,8 @@ def detail(call: Call | None) -> int:
 def _from_counts(op: str, args: Args, envelope: Envelope) -> Call:
     counts = [whole_number(loaded(count)) for count in (args.elements_in, args.elements_out)]
     elements = max((count for count in counts if count is not None), default=None)
-    spelling, name, members = loaded(args.dtype), loaded(args.group_name), loaded(args.group_ranks)
+    spelling, name, listed = loaded(args.dtype), loaded(args.group_name), loaded(args.group_ranks)
+    members = group_members(args, envelope)
     dtype = canonical_dtype(spelling) if isinstance(spelling, str) else UNKNOWN_DTYPE
     return Call(
         op,
@@ -70,28 +92,22 @@ def _from_counts(op: str, args: Args, envelope: Envelope) -> Call:
         {
             "bytes": None if elements is None else size_in_bytes(elements, dtype),
             "ranks": whole_number(loaded(args.group_size)) or None,
-            "nodes": _nodes(members, len(envelope.devices)),
+            "nodes": nodes_of_pair(args, members, envelope) if op == "send_recv" else nodes_spanned(members, envelope),
         },
-        operator=f"nccl:{args.collective}",
-        group=None if name is None else xxhash.xxh32_hexdigest(f"{name}{members}".encode()),
+        operator=f"{envelope.library}:{args.collective}",
+        group=None if name is None else xxhash.xxh32_hexdigest(f"{name}{listed}".encode()),
         sequence=whole_number(loaded(args.sequence)),
     )
-
-
-def _nodes(members: object, gpus_per_node: int) -> int | None:
-    """A process that sees one GPU may share its node, so that tells nothing."""
-    ranks = loaded(members.encode()) if isinstance(members, str) else members
-    if gpus_per_node < _PAIR or not isinstance(ranks, list) or not all(type(rank) is int for rank in ranks):
-        return None
-    return len({rank // gpus_per_node for rank in ranks}) or None
 
 
 def _from_tensors(op: str, name: str, inputs: Inputs) -> Call:
     slots = [slot for slot in inputs.slots if slot]
     if not slots:
         return Call(op)
-    sizes, dtype = [sum(tensor.bytes for tensor in slot) for slot in slots[:2]], slots[0][0].dtype
-    if op in _SHARDED and len(sizes) == _PAIR and 0 < min(sizes) < max(sizes):
+    sizes, dtype = [sum(tensor.bytes for tensor in slot) for slot in slots], slots[0][0].dtype
+    # A library's range lists only inputs, several if they were coalesced. An operator may list its output too.
+    sizes = [sum(sizes)] if re.match(COLLECTIVE_RANGE, name) else sizes[:2]
+    if op in _SHARDED and len(sizes) == _PAIR and 0 < min(sizes) < max(sizes) and max(sizes) % min(sizes) == 0:
         return Call(op, dtype, {"bytes": max(sizes), "ranks": max(sizes) // min(sizes)})
     if name.startswith("c10d::") and op != "all_reduce":  # its first slot is the output, so the annotation knows better
         return Call(op)
@@ -107,7 +123,8 @@ def settle_collectives(calls: pl.DataFrame, envelope: Envelope) -> pl.DataFrame:
     sibling = pl.when(~is_pair & pl.col("library")).then(ranks)
     shared = pl.when(sibling.min() == sibling.max()).then(sibling.max()).over(library_stream)
     streams = calls.filter("library", ~is_pair)["stream"].n_unique()
-    calls = calls.with_columns(ranks=pl.coalesce(ranks, shared, pl.lit(_usual_size(envelope, streams), pl.Int64)))
+    usual = pl.when(pl.col("coverage") != "unknown_work").then(pl.lit(_usual_size(envelope, streams), pl.Int64))
+    calls = calls.with_columns(ranks=pl.coalesce(ranks, shared, usual))
 
     everyone = ranks == pl.lit(envelope.world_size, pl.Int64)
     calls = calls.with_columns(
@@ -118,6 +135,8 @@ def settle_collectives(calls: pl.DataFrame, envelope: Envelope) -> pl.DataFrame:
     unfit = (
         pl.when(pl.col("bytes").is_null() & ~pl.col("per_rank"))
         .then(pl.lit("the trace doesn't record the collective's size"))
+        .when(pl.col("dtype") == UNKNOWN_DTYPE)
+        .then(pl.lit("the trace doesn't record the type of the collective's elements"))
         .when(ranks.is_null())
         .then(pl.lit("the trace doesn't record the size of the group"))
         .when(ranks == 1)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from calib.ingest.trace.kineto.schema import Args, loaded, whole_number
 from calib.warehouse.dtypes import canonical_dtype, describe_dtype
@@ -27,11 +27,17 @@ class Call(NamedTuple):
     group: str | None = None  # a mark of a collective's process group
     sequence: int | None = None  # a collective's number within its group
     per_rank: bool = False  # `bytes` is one rank's share of a collective
+    gap: Literal["unknown_operator", "unknown_work"] | None = None  # why its work isn't known
 
     @property
     def sized(self) -> bool:
         """Whether the amount of work is known."""
-        return any(self.shape.get(size) is not None for size in ("bytes", "m", "heads"))
+        return not self.gap and any(self.shape.get(size) is not None for size in ("bytes", "m", "heads"))
+
+    @property
+    def coverage(self) -> str:
+        """Its `reason` in the account of a trace's time."""
+        return "measured" if self.sized else self.gap or "no_sizes"
 
 
 class Tensor(NamedTuple):
@@ -95,6 +101,15 @@ class Inputs:
     def tensor(self, slot: int) -> Tensor:
         """The tensor in a slot. Raises IndexError if there is none."""
         return self.slots[slot][0]
+
+    def given(self, slot: int | None) -> Tensor | None:
+        """The tensor in a slot, if there is one."""
+        return self.slots[slot][0] if slot is not None and slot < len(self.slots) and self.slots[slot] else None
+
+    def is_set(self, slot: int) -> bool:
+        """Whether an optional argument holds a tensor or a positive number."""
+        tensor, value = self.given(slot), self.value(slot)
+        return bool(tensor and tensor.dims and tensor.elements) or (type(value) is int and value > 0)
 
     def value(self, slot: int | None) -> Any:
         """A flag, number or list of numbers; None if the trace doesn't record it."""

@@ -71,6 +71,12 @@ def _reads_indices(inputs: Inputs) -> int:
     return sum(tensor.bytes for tensor in inputs.tensors if tensor.dtype.startswith("int"))
 
 
+def _reads_targets(inputs: Inputs) -> int:
+    """Of each row of scores, only the target's is read."""
+    scores, targets = inputs.tensors[:2]
+    return targets.bytes + size_in_bytes(targets.elements, scores.dtype)
+
+
 _ELEMENTWISE = (
     "add|sub|rsub|mul|div|true_divide|floor_divide|remainder|fmod|pow|neg|abs|sgn|sign|sqrt|rsqrt|square|reciprocal|"
     "exp|exp2|expm1|log|log2|log10|log1p|logit|sin|cos|tan|tanh|atan2?|erf|erfinv|floor|ceil|round|trunc|frac|"
@@ -108,6 +114,7 @@ _ATEN: tuple[tuple[str, str, Rule], ...] = (
     ("_fused_(?:adam|adamw|sgd|adagrad)", "optimizer", _updates_state),
     ("_(?:amp_)?foreach_.*", "optimizer", _writes_first_list),
     (".*(?:pool|upsample).*", "pooling", _touches_arguments),
+    ("nll_loss(?:2d)?_forward", "loss", _reads_targets),
     (".*(?:loss|cross_entropy).*", "loss", _touches_arguments),
 )
 _OTHERS: tuple[tuple[str, str, Rule], ...] = (

@@ -1,5 +1,7 @@
 """What the rest of a trace adds to the dtype that an operator recorded."""
 
+import re
+
 import polars as pl
 
 from calib.ingest.trace.operators.inputs import UNKNOWN_DTYPE, UNKNOWN_ELEMENT_BYTES, Inputs
@@ -18,6 +20,20 @@ _DTYPE_WORDS = {
 }  # fmt: skip
 _ELEMENT_BYTES = {name: int(DTYPES[name].element_bytes) for name in _DTYPE_WORDS.values()}
 _WIDTH = r"OpaqueType<([0-9]{1,2})"  # a copy is compiled once for all types of a width
+
+# cuBLAS's nvjet kernels spell their two inputs first: h is fp16, t bf16, q and r fp8, and o fp4. The first match wins,
+# since an fp4 kernel also names the fp8 type of its scales.
+_GEMM_DTYPES = {
+    "fp4": r"nvjet_(?:sm\d+_)?oo|(?i:e2m1|[x_]f4(?![0-9]))",
+    "fp8": r"nvjet_(?:sm\d+_)?[qr]{2}|(?i:e4m3|e5m2)|^Cijk_\w{4}_\w{4}_[FB]8",
+    "bf16": r"nvjet_(?:sm\d+_)?t|bf16|^Cijk_\w{4}_\w{4}_B",
+    "fp16": r"nvjet_(?:sm\d+_)?h|_fp?16|^Cijk_\w{4}_\w{4}_H",
+}
+
+
+def gemm_dtype(kernel: str) -> str | None:
+    """The type that a GEMM kernel multiplies, if its name tells. A layer may cast what it was given."""
+    return next((dtype for dtype, pattern in _GEMM_DTYPES.items() if re.search(pattern, kernel)), None)
 
 
 def refine_dtypes(calls: pl.DataFrame, timeline: Timeline) -> pl.DataFrame:

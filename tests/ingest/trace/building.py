@@ -12,12 +12,24 @@ BF16 = "c10::BFloat16"
 EPOCH_NS = 1_767_225_600 * 10**9  # 2026-01-01
 
 
+class Typed(list):
+    """The dimensions of a tensor that has a dtype of its own."""
+
+    def __init__(self, dims, dtype):
+        super().__init__(dims)
+        self.dtype = dtype
+
+
 def shapes(*dims, dtype=BF16, values=None):
-    """An operator's arguments. A slot that isn't a list is a scalar with that value."""
+    """An operator's arguments. A slot that isn't a list is a scalar with that value, or None."""
+    scalar_types = ["" if slot is None else "Scalar" for slot in dims]
     return {
         "Input Dims": [slot if isinstance(slot, list) else [] for slot in dims],
-        "Input type": [dtype if isinstance(slot, list) else "Scalar" for slot in dims],
-        "Concrete Inputs": values or ["" if isinstance(slot, list) else str(slot) for slot in dims],
+        "Input type": [
+            getattr(slot, "dtype", dtype) if isinstance(slot, list) else scalar
+            for slot, scalar in zip(dims, scalar_types, strict=True)
+        ],
+        "Concrete Inputs": values or ["" if slot is None or isinstance(slot, list) else str(slot) for slot in dims],
     }
 
 
@@ -101,6 +113,12 @@ def read_text(text, folder, **options):
 
 def calls(reading, *columns):
     return reading.tables["measurements"].select(columns).rows()
+
+
+def described(folder, name, args, *columns, **more):
+    """Some columns of the one call of a trace."""
+    [row] = calls(Trace().call(name, 10, 50, args, **more).read(folder), *columns)
+    return row
 
 
 def time_by_reason(reading):

@@ -1,12 +1,10 @@
 import pytest
 
-from calib.ingest.trace.operators.compute_ops import ATTENTION, CONVOLUTIONS
-from tests.ingest.trace.building import Trace, calls, shapes
+from calib.ingest.operator_tables import built_in_tables
+from calib.ingest.trace.operators.convolutions import CONVOLUTIONS
+from tests.ingest.trace.building import Trace, Typed, calls, described, shapes
 
-
-def described(folder, name, args, *columns, **more):
-    [row] = calls(Trace().call(name, 10, 50, args, **more).read(folder), *columns)
-    return row
+OFFSETS = Typed([4], "int")
 
 
 @pytest.mark.parametrize(
@@ -16,7 +14,12 @@ def described(folder, name, args, *columns, **more):
         ("aten::addmm", ([32], [8, 16], [16, 32], 1, 1), (8, 32, 16, 1)),
         ("aten::baddbmm", ([1], [5, 8, 16], [5, 16, 32], 1, 1), (8, 32, 16, 5)),
         ("aten::mv", ([8, 16], [16]), (8, 1, 16, 1)),
-        ("aten::_grouped_mm", ([64, 16], [4, 16, 32], [4]), (16, 32, 16, 4)),
+        ("aten::_grouped_mm", ([64, 16], [4, 16, 32], OFFSETS), (16, 32, 16, 4)),
+        ("aten::_grouped_mm", ([4, 8, 16], [16, 128], OFFSETS), (8, 32, 16, 4)),
+        ("aten::_grouped_mm", ([8, 64], [64, 32], OFFSETS), (8, 32, 16, 4)),
+        ("aten::_grouped_mm", ([4, 8, 16], [4, 16, 32], None), (8, 32, 16, 4)),
+        ("aten::_scaled_grouped_mm", ([8, 64], [64, 32], [32], [128], OFFSETS), (8, 32, 16, 4)),
+        ("aten::_scaled_grouped_mm_v2", ([8, 64], [64, 32], *[None] * 6, OFFSETS), (8, 32, 16, 4)),
     ],
 )
 def test_gemms_have_their_dimensions(tmp_path, name, dims, expected):
@@ -38,19 +41,15 @@ def test_the_kernels_name_tells_tf32_from_fp32(tmp_path, name, dtype, kernel, ex
     assert described(tmp_path, name, args, "op", "dtype", kernel=kernel) == ("gemm", expected)
 
 
-def test_attention_backward_has_grouped_heads_and_a_window(tmp_path):
-    query, key = [2, 512, 8, 64], [2, 1024, 2, 64]
-    args = shapes(query, query, key, key, query, [2, 8, 512], 0, 0, 512, 1024, 0.0, True, 0, 0, 0.125, 255)
-    columns = ("op", "batch", "heads", "kv_heads", "seq_q", "seq_kv", "head_dim", "causal", "window")
-    row = described(tmp_path, "aten::_flash_attention_backward", args, *columns)
-    assert row == ("attention_backward", 2, 8, 2, 512, 1024, 64, True, 256)
-
-
-def test_attention_whose_mask_is_not_recorded_is_not_fitted(tmp_path):
-    args = shapes(*[[2, 4, 128, 64]] * 3, 0.0, True)
-    del args["Concrete Inputs"]
-    [why] = described(tmp_path, "aten::_scaled_dot_product_flash_attention", args, "excluded")
-    assert "causal" in why
+@pytest.mark.parametrize(
+    ("name", "dims", "dtype"),
+    [
+        ("aten::_scaled_mm", ([8, 16], [16, 48]), "c10::Float4_e2m1fn_x2"),
+        ("aiter::gemm_a4w4", ([8, 16], [48, 16]), "unsigned char"),
+    ],
+)
+def test_packed_fp4_holds_two_values_in_each_element(tmp_path, name, dims, dtype):
+    assert described(tmp_path, name, shapes(*dims, dtype=dtype), "dtype", "m", "n", "k") == ("fp4", 8, 48, 32)
 
 
 def test_the_slots_are_those_of_pytorchs_own_schemas():
@@ -60,11 +59,19 @@ def test_the_slots_are_those_of_pytorchs_own_schemas():
         operator = getattr(torch.ops.aten, name.removeprefix("aten::"), None)
         return operator and [argument.name for argument in operator.default._schema.arguments]
 
-    for name, slots in ATTENTION.items():
-        if names := name.startswith("aten::") and arguments(name):
-            assert names[slots.query : slots.query + 2] == ["query", "key"], name
-            assert names[slots.causal] in ("is_causal", "custom_mask_type"), name
-            assert slots.window is None or names[slots.window] == "window_size_left", name
+    expected = {
+        "query": ["query"],
+        "causal": ["is_causal", "custom_mask_type"],
+        "window": ["window_size_left"],
+        "offsets": ["cum_seq_q", "cu_seqlens_q"],
+        "longest": ["max_q", "max_seqlen_q"],
+    }
+    known = {schema.name for schema in torch._C._jit_get_all_schemas() if "attention" in schema.name}
+    ruled = [(name, rule) for name in known for rule in built_in_tables().for_operator(name)]
+    assert len(ruled) >= 14
+    for name, rule in ruled:
+        for field, spellings in expected.items():
+            assert getattr(rule, field) is None or arguments(name)[getattr(rule, field)] in spellings, name
     for name, slots in CONVOLUTIONS.items():
         if names := arguments(name):
             for field in ("weight", "groups", "stride", "padding", "dilation", "transposed"):
@@ -109,7 +116,8 @@ def test_memory_bound_operators_count_what_they_read_and_write(tmp_path):
         ("aten::_fused_adamw_", lists, "optimizer", 7 * 40 * 4),
         ("triton_poi_fused_attention_all_gather_0", shapes([100], [100], 100), "triton", 400),
         ("my::operator", shapes([100]), "custom", 200),
-        ("aten::_flash_attention_forward", shapes(*[[10, 2, 8]] * 3), "custom", 960),
+        ("aten::nll_loss_forward", shapes([10, 999], Typed([10], "long int")), "loss", 80 + 20),
+        ("aten::copy_", shapes([100], [100], dtype="c10::Float8_e8m0fnu"), "copy", 200),
     ]
     trace = Trace()
     for index, (name, args, _, _) in enumerate(cases):
