@@ -43,7 +43,8 @@ def cut_overruns(linked: Spool, timeline: Timeline) -> Spool:
     in_turn &= ~pl.col("graph").fill_null(False)
     columns = ("event", "stream", "ran_at", "ran_until")
     kernels = Spool(linked.spill, (batch.filter(in_turn).select(columns) for batch in linked))
-    found, latest = [], []
+    found: list[pl.DataFrame] = []
+    latest: list[pl.DataFrame] = []  # of each stream
     for _, fresh in slices("ran_at", kernels):
         rows = pl.concat([*latest, *fresh]).sort("stream", "ran_at", "event")
         has_next = pl.col("stream") == pl.col("stream").shift(-1)

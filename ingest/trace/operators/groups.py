@@ -30,7 +30,7 @@ def group_members(args: Args, envelope: Envelope) -> Sequence[int] | None:
     return _continued(first, last, size)
 
 
-def _numbers(words: list[object]) -> list[int]:
+def _numbers(words: Sequence[object]) -> list[int]:
     numbers = [number for number in map(whole_number, words) if number is not None]
     return numbers if len(numbers) == len(words) else []
 

@@ -1,6 +1,7 @@
 """The traits of a call, from its operator's name and inputs: layout, alignment and the length of its rows."""
 
 import re
+from collections.abc import Mapping
 from itertools import pairwise, zip_longest
 from math import gcd, prod
 from typing import Any, NamedTuple
@@ -94,7 +95,7 @@ def _operands(inputs: Inputs, recorded: Any) -> list[_Operand]:
     return operands
 
 
-def _variant(words: dict[str, object]) -> str | None:
+def _variant(words: Mapping[str, object]) -> str | None:
     return " ".join(word for word in VARIANT_WORDS if words.get(word)) or None
 
 
