@@ -2,7 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# uv is ten times quicker, but ignores pip's settings. To install as those say: make demo INSTALL='$(PIP)'
+INSTALL ?= $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 
 .PHONY: demo demo-real test lint torch clean
 
@@ -29,19 +31,20 @@ lint: $(VENV)/.installed-dev
 
 # The tests of `calib measure` are skipped without PyTorch. It is never installed unasked: it can weigh gigabytes.
 torch: $(VENV)/.installed
-	$(INSTALL) torch==2.13.0
+	$(PIP) torch==2.13.0
 
 clean:
 	rm -rf $(VENV) .cache report report-real
 
-$(BIN)/python:
+$(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "calib needs Python 3.11+: set PYTHON.")'
 	$(PYTHON) -m venv $(VENV)
+	$(PIP) uv
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[dev]'
 	@touch $(VENV)/.installed $@

@@ -15,8 +15,7 @@ from pathlib import Path
 import polars as pl
 
 import calib
-from calib.forecast.architecture import Architecture, Mlp
-from calib.measure.catalogue import Configuration
+from calib.measure.catalogue import Configuration, Decoder, Mlp
 from calib.measure.machine import Machine, find_machine
 from calib.measure.training import Trainer
 
@@ -27,7 +26,7 @@ def transformer(
     layers: int, width: int, heads: int, kv_heads: int, mlp: Mlp, d_ff: int, vocabulary: int, length: int, batch: int
 ) -> Configuration:
     sizes = {"n_layers": layers, "d_model": width, "n_heads": heads, "n_kv_heads": kv_heads, "d_ff": d_ff}
-    model = Architecture(**sizes, mlp=mlp, vocab_size=vocabulary, tied_embeddings=True)
+    model = Decoder(**sizes, mlp=mlp, vocab_size=vocabulary)
     return Configuration(architecture=model, seq_len=length, micro_batch=batch)
 
 
@@ -51,12 +50,12 @@ def timed_rounds(machine: Machine) -> list[dict[str, object]]:
 
 def plans(machine: Machine) -> pl.DataFrame:
     """The three as a run table with no results."""
-    layout = {"gpu": machine.name, "n_gpus": 1, "precision": machine.dtype}
+    layout = {"gpu": machine.name, "n_gpus": 1, "precision": machine.dtype, "tied_embeddings": True}
     return pl.DataFrame(
         {"model": name, **asdict(each.architecture), **layout, "seq_len": each.seq_len}
         | {"micro_batch": each.micro_batch, "global_batch": each.micro_batch}
         for name, each in HELD_OUT.items()
-    ).drop("head_dim")
+    )
 
 
 def compare(forecasts: pl.DataFrame, rounds: pl.DataFrame) -> pl.DataFrame:
@@ -87,8 +86,8 @@ def close_the_loop(folder: Path, minutes: float, max_step_s: float) -> None:
         raise SystemExit(f"No forecast: {forecasts['basis'][0]}. Try more --minutes.")
     results = compare(forecasts, pl.DataFrame(rounds))
 
-    software = machine.software()
-    print(f"{machine.name}, {machine.dtype}, PyTorch {software['torch']}: {outcomes['path'].count()} configurations\n")
+    software, recorded = machine.software(), outcomes.filter(kind="transformer")["path"].count()
+    print(f"{machine.name}, {machine.dtype}, PyTorch {software['torch']}: {recorded} transformers\n")
     style = {"tbl_formatting": "MARKDOWN", "tbl_hide_column_data_types": True, "tbl_hide_dataframe_shape": True}
     with pl.Config(**style, tbl_rows=-1, float_precision=3):
         print(report.select("op", "dtype", "shapes", "mape", "median_error", "noise"), results, sep="\n\n")

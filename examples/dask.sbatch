@@ -15,7 +15,7 @@ dask scheduler --host "$SLURMD_NODENAME" --port 8786 --no-dashboard --dashboard-
 until [[ -s "scheduler-$SLURM_JOB_ID.json" ]]; do sleep 1; done
 
 # shellcheck disable=SC2016 # each node expands these itself
-srun bash -c 'dask worker "$SCHEDULER" --host "$SLURMD_NODENAME" --nworkers "$SLURM_CPUS_PER_TASK" --nthreads 1 \
-    --memory-limit 0 --no-dashboard --dashboard-address 127.0.0.1:0' &
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c 'dask worker "$SCHEDULER" --host "$SLURMD_NODENAME" \
+    --nworkers "$SLURM_CPUS_PER_TASK" --nthreads 1 --memory-limit 0 --no-dashboard --dashboard-address 127.0.0.1:0' &
 
 calib recalibrate /data/traces --out /srv/calib/report --gate --db /srv/calib/calib.duckdb --scheduler "$SCHEDULER"

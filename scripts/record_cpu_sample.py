@@ -6,16 +6,13 @@ from pathlib import Path
 
 import torch
 
-from calib.forecast.architecture import Architecture
-from calib.measure.catalogue import Configuration
+from calib.measure.catalogue import Configuration, Decoder
 from calib.measure.machine import find_machine
 from calib.measure.training import Trainer
 
 PATH = Path(__file__).parents[1] / "sample_traces" / "cpu" / "transformer.json.gz"
 STEPS = 5
-MODEL = Architecture(
-    n_layers=3, d_model=256, n_heads=4, n_kv_heads=4, d_ff=896, mlp="gelu", vocab_size=8192, tied_embeddings=True
-)
+MODEL = Decoder(n_layers=3, d_model=256, n_heads=4, n_kv_heads=4, d_ff=896, mlp="gelu", vocab_size=8192)
 KEPT_KEYS = ("schemaVersion", "deviceProperties", "record_shapes", "baseTimeNanoseconds", "calib", "traceEvents")
 
 

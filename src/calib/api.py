@@ -10,7 +10,7 @@ from calib.commands.context import Context
 from calib.ingest.reading import ReadOptions
 from calib.ingestion.outcome import FileOutcome, as_frame
 from calib.options import Decimal, IngestOptions, PathLike, Paths, Progress, SeriesFilter, no_progress
-from calib.warehouse.errors import GateError
+from calib.warehouse.errors import CalibError, GateError
 
 
 class Warehouse:
@@ -535,7 +535,7 @@ class Warehouse:
 
     def measure(
         self,
-        out: PathLike,
+        out: PathLike | None = None,
         *,
         minutes: float | None = None,
         configurations: int = 200,
@@ -543,27 +543,34 @@ class Warehouse:
         max_mib: float = 150,
         dtype: str | None = None,
         cpu: bool = False,
+        export: PathLike | None = None,
     ) -> pl.DataFrame:
-        """Record transformers, and under torchrun collectives, as files for `ingest`. The warehouse isn't touched.
+        """Record operations, transformers and, under torchrun, collectives, as files for `ingest`.
 
         Args:
             out: The folder to write to. What it holds already is kept, not measured again.
             minutes: Start nothing that would end after this long.
-            configurations: How many transformers to record; 0 leaves only collectives.
+            configurations: How many transformers, and shapes of each single operation; 0 leaves only collectives.
             max_step_s: Leave out transformers whose arithmetic takes longer a step.
             max_mib: The largest collective.
             dtype: The default is bf16 on a GPU that has it, and fp32 on a CPU.
             cpu: Measure the CPU even if there is a GPU.
+            export: In place of measuring, write the recorder to this file. It needs only PyTorch to run.
 
-        >>> warehouse.measure("measured", configurations=1, max_step_s=0.05, cpu=True)["status"].to_list()
+        >>> rows = warehouse.measure("measured", configurations=1, max_step_s=0.05, cpu=True)
+        >>> rows.filter(kind="transformer")["status"].to_list()
         ['measured']
         """
-        from calib.commands.measure import measure
-        from calib.measure.request import MeasureOptions
+        from calib.commands.measure import export_recorder, measure
+        from calib.measure.options import MeasureOptions
         from calib.warehouse.dtypes import canonical_dtype
 
-        request = MeasureOptions(
-            out=Path(out).expanduser(),
+        if export is not None and out is None:
+            return export_recorder(self._context, Path(export).expanduser())
+        if export is not None or out is None:
+            raise CalibError("Give either out, to measure here, or export, to write the recorder as a file.")
+        options = MeasureOptions(
+            out=Path(out),
             minutes=minutes,
             configurations=configurations,
             max_step_s=max_step_s,
@@ -571,7 +578,7 @@ class Warehouse:
             dtype=dtype and canonical_dtype(dtype),
             cpu=cpu,
         )
-        return measure(self._context, request)
+        return measure(self._context, options)
 
 
 def open(path: PathLike | None = None) -> Warehouse:

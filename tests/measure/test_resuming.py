@@ -28,6 +28,7 @@ def script(torch, monkeypatch):
     script = Script()
     monkeypatch.setattr("calib.measure.campaign.Trainer", script.start)
     monkeypatch.setattr("calib.measure.campaign.monotonic", lambda: script.clock_s)
+    monkeypatch.setattr("calib.measure.campaign.sweep_names", lambda _: [])
     monkeypatch.setattr("calib.measure.campaign.gc.collect", lambda: None)
     monkeypatch.setattr("calib.measure.machine.Machine.flops_per_s", lambda _: 1e13)
     return script
@@ -135,6 +136,12 @@ def test_a_configuration_that_breaks_the_device_stops_the_run_and_is_given_up_in
 
 
 def test_a_pytorch_that_is_too_old_is_refused(torch, measure, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.4.1+rocm6.1")
-    with pytest.raises(CalibError, match=r"needs PyTorch 2\.5 or later"):
+    monkeypatch.setattr(torch, "__version__", "2.3.1+rocm6.0")
+    with pytest.raises(CalibError, match=r"needs PyTorch 2\.4 or later"):
         measure()
+
+
+@pytest.mark.parametrize("version", ["2.4.0a0+3bcc3cddb5.nv24.07", "2.5.0a0+nv24.10", "2.10.0.lw+rocm7.1"])
+def test_a_vendors_build_is_taken(torch, measure, monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert set(measure()["status"]) == {"measured"}

@@ -13,6 +13,8 @@ def test_without_pytorch_the_command_says_how_to_install_it(cli, monkeypatch, tm
     assert done.status == 1
     assert "[measure]" in done.err
     assert list(tmp_path.iterdir()) == []
+    assert cli("measure", "--export", "record.py").status == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["record.py"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,10 @@ import typer
 
 from calib.cli.messages import progress_bar, suggest
 from calib.cli.options import DbOption, ExitStatus, Format, FormatOption
+from calib.measure.catalogue import MAX_CONFIGURATIONS
+from calib.measure.groups import SIZES_MIB
+from calib.measure.options import OPTION_HELP as HELP
+from calib.measure.options import MeasureOptions, launch_setting
 
 if TYPE_CHECKING:
     import polars as pl
@@ -32,25 +36,31 @@ def _positive(value: float | None) -> float | None:
 
 @app.command()
 def measure(
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="Where to write. What it holds is not redone.")],
-    minutes: Annotated[
-        float | None, typer.Option(callback=_positive, help="Start nothing that would end after this long.")
+    out: Annotated[Path | None, typer.Option("--out", metavar="DIR", help=HELP["out"])] = None,
+    minutes: Annotated[float | None, typer.Option(callback=_positive, help=HELP["minutes"])] = None,
+    configurations: Annotated[
+        int, typer.Option(min=0, max=MAX_CONFIGURATIONS, help=HELP["configurations"])
+    ] = MeasureOptions.configurations,
+    max_step_s: Annotated[float, typer.Option(callback=_positive, help=HELP["max_step_s"])] = MeasureOptions.max_step_s,
+    max_mib: Annotated[float, typer.Option(min=1, max=SIZES_MIB[-1], help=HELP["max_mib"])] = MeasureOptions.max_mib,
+    dtype: Annotated[Precision | None, typer.Option(help=HELP["dtype"])] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help=HELP["cpu"])] = False,
+    export: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the recorder as one file, which needs only PyTorch.")
     ] = None,
-    configurations: Annotated[int, typer.Option(min=0, max=200, help="How many transformers to record.")] = 200,
-    max_step_s: Annotated[
-        float, typer.Option(callback=_positive, help="Leave out transformers whose arithmetic takes longer a step.")
-    ] = 1.0,
-    max_mib: Annotated[float, typer.Option(min=1, max=150, help="The largest collective.")] = 150,
-    dtype: Annotated[Precision | None, typer.Option(help="[default: bf16 on a GPU that has it, fp32 on a CPU]")] = None,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Measure the CPU even if there is a GPU.")] = False,
     db: DbOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Record a catalogue of transformers on this machine, and under torchrun its collectives."""
+    """Record this machine's operations and transformers, and under torchrun its collectives."""
+    if (out is None) == (export is None):
+        raise typer.BadParameter("give either --out DIR or --export FILE.")
     from calib.api import Warehouse
     from calib.cli.output import emit
-    from calib.measure.request import launch_setting
 
+    if export:
+        emit(Warehouse(db).measure(export=export), format)
+        suggest(f"where PyTorch is, {shlex.join(['python', export.name, '--out', 'measured/', '--minutes', '20'])}")
+        return
     outcomes = Warehouse(db, progress=progress_bar).measure(
         out,
         minutes=minutes,

@@ -1,56 +1,38 @@
 """Measuring the machine that calib runs on."""
 
-import logging
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import polars as pl
 
 from calib.commands.context import Context
 from calib.files import replace_atomically
-from calib.measure.request import MeasureOptions, Recording
+from calib.measure.export import recorder_source
+from calib.measure.options import MeasureOptions, Recording
 from calib.warehouse.columns import REAL, TEXT
 from calib.warehouse.errors import CalibError
 
-if TYPE_CHECKING:
-    from calib.measure.campaign import Campaign
-
-_log = logging.getLogger("calib")
 _COLUMNS = {field.name: TEXT for field in fields(Recording)} | {"step_time_s": REAL}
 
 
-def measure(context: Context, request: MeasureOptions) -> pl.DataFrame:
-    """Record transformers, and under torchrun collectives. Gives one row for each."""
-    campaign = _start(request)
-    outcomes = list(campaign.collectives())
-    chosen = campaign.configurations()
-    outcomes += context.progress(map(campaign.train, chosen), len(chosen), "Measuring") if chosen else []
-    if outcomes:
-        _advise(campaign, outcomes)
-    return pl.DataFrame([asdict(outcome) for outcome in outcomes], schema=_COLUMNS)
-
-
-def _start(request: MeasureOptions) -> "Campaign":
+def measure(context: Context, options: MeasureOptions) -> pl.DataFrame:
+    """Record operations, transformers, and under torchrun collectives. Gives one row for each."""
     try:
-        from calib.measure.campaign import Campaign
+        from calib.measure.campaign import record
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise CalibError(
             "measuring needs PyTorch. Install the build for your device (see pytorch.org), or calib's extra: "
-            "`pip install '.[measure]'` in its checkout."
+            "`pip install '.[measure]'` in its checkout. Or write the recorder with --export FILE, and run that "
+            "where PyTorch is."
         ) from None
-    return Campaign(request, replace_atomically)
+    return pl.DataFrame([asdict(recording) for recording in record(options, context.progress)], schema=_COLUMNS)
 
 
-def _advise(campaign: "Campaign", outcomes: list[Recording]) -> None:
-    if failed := [outcome for outcome in outcomes if outcome.status == "failed"]:
-        _log.warning(
-            "%d of the configurations failed. The first, %s: %s", len(failed), failed[0].name, failed[0].message
-        )
-    if left := sum(outcome.status == "out_of_time" for outcome in outcomes):
-        _log.info("The time ran out with %d still to measure. The same command goes on from here.", left)
-    if campaign.spans_nodes:
-        _log.info("A job of several nodes measures only collectives. For the transformers, run it on one node.")
-    if campaign.unused_gpus:
-        _log.info("For collectives too: torchrun --standalone --nproc-per-node gpu -m calib measure --out DIR")
+def export_recorder(context: Context, path: Path) -> pl.DataFrame:
+    """Write the recorder as one file, and give its `path`."""
+    if path.exists() and context.path.exists() and path.samefile(context.path):
+        raise CalibError(f"{path}: that is the warehouse. Name another file, such as record.py.")
+    replace_atomically(path, recorder_source())
+    return pl.DataFrame({"path": [str(path.absolute())]})

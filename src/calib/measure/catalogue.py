@@ -1,14 +1,14 @@
 """The transformers to measure: an even spread over the shapes of real LLMs, cut to what one device can train."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
+from typing import Literal
 
-from calib.forecast.architecture import MLP_MATRICES, Architecture, Mlp
+from calib.measure.spread import between, halton, pick, rounded
 
-Choice = TypeVar("Choice")
+Mlp = Literal["gelu", "swiglu"]
 
 MAX_CONFIGURATIONS = 200
 LAYERS = 2  # layers repeat, so a deeper model would only run the same shapes more often
@@ -21,7 +21,7 @@ MICRO_BATCHES = (1, 16)
 MLP_RATIOS = (2.5, 5.0)
 HEAD_SIZES = (64, 64, 80, 96, 128, 128, 128, 256)  # repeated as they are common
 QUERIES_PER_KV_HEAD = (1, 1, 2, 4, 8)
-MLPS: tuple[Mlp, ...] = ("gelu", "swiglu")
+MLP_MATRICES: dict[Mlp, int] = {"gelu": 2, "swiglu": 3}
 ALIGNMENT = 128  # real widths and vocabularies are padded to suit the kernels
 SEQUENCE_ALIGNMENT = 64
 
@@ -30,15 +30,36 @@ BYTES_PER_ACTIVATION = 4
 LOGIT_COPIES = 4  # logits, their log-softmax, and the gradients of both
 HIDDEN_COPIES = 12  # of the residual stream's size, kept by each layer for its backward pass
 
-_DIMENSIONS = 8
-_BLOCK, _MAX_BLOCKS = 1024, 256
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decoder:
+    """A dense transformer whose head is tied to its embedding, in the run tables' words."""
+
+    n_layers: int
+    d_model: int
+    n_heads: int
+    n_kv_heads: int
+    d_ff: int
+    mlp: Mlp
+    vocab_size: int
+
+    @property
+    def head_size(self) -> int:
+        """The width of one attention head."""
+        return self.d_model // self.n_heads
+
+    @property
+    def weights(self) -> int:
+        """Those of all its matrices."""
+        layer = 2 * (self.n_heads + self.n_kv_heads) * self.head_size + MLP_MATRICES[self.mlp] * self.d_ff
+        return self.d_model * (self.n_layers * layer + self.vocab_size)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Configuration:
     """A model and its micro-batch."""
 
-    architecture: Architecture
+    architecture: Decoder
     seq_len: int
     micro_batch: int
 
@@ -58,8 +79,7 @@ class Configuration:
     def step_flops(self) -> float:
         """Forward and backward."""
         model = self.architecture
-        weights = model.n_layers * model.layer_params + model.vocab_size * model.d_model
-        return 6.0 * self.tokens * (weights + model.n_layers * model.d_model * self.seq_len)
+        return 6.0 * self.tokens * (model.weights + model.n_layers * model.d_model * self.seq_len)
 
     @property
     def memory_bytes(self) -> float:
@@ -67,12 +87,13 @@ class Configuration:
         model = self.architecture
         layer = HIDDEN_COPIES * model.d_model + (MLP_MATRICES[model.mlp] + 1) * model.d_ff
         activations = self.tokens * (model.n_layers * layer + LOGIT_COPIES * model.vocab_size)
-        return float(STATE_BYTES_PER_PARAM * model.n_params + BYTES_PER_ACTIVATION * activations)
+        return float(STATE_BYTES_PER_PARAM * model.weights + BYTES_PER_ACTIVATION * activations)
 
 
 def catalogue(count: int, *, memory_bytes: float, step_flops: float) -> list[Configuration]:
     """Up to `count` configurations within two limits. Any start of the list is as evenly spread as the whole."""
-    fitting = (each for each in _candidates() if each.memory_bytes <= memory_bytes and each.step_flops <= step_flops)
+    candidates = (_configuration(*point) for point in halton(8))
+    fitting = (each for each in candidates if each.memory_bytes <= memory_bytes and each.step_flops <= step_flops)
     return list(islice(_distinct(fitting), count))
 
 
@@ -84,44 +105,21 @@ def _distinct(configurations: Iterator[Configuration]) -> Iterator[Configuration
             yield configuration
 
 
-def _candidates() -> Iterator[Configuration]:
-    """The same on every machine, so that two devices, or two weeks, share shapes to compare."""
-    from scipy.stats.qmc import Halton  # slow to import
-
-    sequence = Halton(_DIMENSIONS, scramble=False)
-    for _ in range(_MAX_BLOCKS):
-        yield from (_configuration(*point) for point in sequence.random(_BLOCK).tolist())
-
-
 def _configuration(
     width: float, length: float, batch: float, vocabulary: float, head: float, sharing: float, ratio: float, mlp: float
 ) -> Configuration:
     """The configuration at a point of the unit cube."""
-    head_size, queries = _pick(HEAD_SIZES, head), _pick(QUERIES_PER_KV_HEAD, sharing)
-    heads = _rounded(_between(WIDTHS, width) / head_size, 2)
+    head_size, queries = pick(HEAD_SIZES, head), pick(QUERIES_PER_KV_HEAD, sharing)
+    heads = rounded(between(WIDTHS, width) / head_size, 2)
     d_model = heads * head_size
-    architecture = Architecture(
+    architecture = Decoder(
         n_layers=LAYERS,
         d_model=d_model,
         n_heads=heads,
         n_kv_heads=heads // math.gcd(heads, queries),
-        d_ff=_rounded(d_model * _between(MLP_RATIOS, ratio), ALIGNMENT),
-        mlp=_pick(MLPS, mlp),
-        vocab_size=_rounded(_between(VOCABULARIES, vocabulary), ALIGNMENT),
-        tied_embeddings=True,
+        d_ff=rounded(d_model * between(MLP_RATIOS, ratio), ALIGNMENT),
+        mlp=pick(list(MLP_MATRICES), mlp),
+        vocab_size=rounded(between(VOCABULARIES, vocabulary), ALIGNMENT),
     )
-    seq_len = _rounded(_between(SEQUENCE_LENGTHS, length), SEQUENCE_ALIGNMENT)
-    return Configuration(architecture=architecture, seq_len=seq_len, micro_batch=round(_between(MICRO_BATCHES, batch)))
-
-
-def _between(bounds: tuple[float, float], share: float) -> float:
-    low, high = bounds
-    return low * math.pow(high / low, share)
-
-
-def _rounded(value: float, multiple: int) -> int:
-    return multiple * max(1, round(value / multiple))
-
-
-def _pick(choices: Sequence[Choice], share: float) -> Choice:
-    return choices[int(share * len(choices))]
+    seq_len = rounded(between(SEQUENCE_LENGTHS, length), SEQUENCE_ALIGNMENT)
+    return Configuration(architecture=architecture, seq_len=seq_len, micro_batch=round(between(MICRO_BATCHES, batch)))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 MIB = 1 << 20
-SIZES_MIB = (1, 1.5, 2.5, 4, 6, 10, 16, 25, 40, 64, 100, 150)  # even steps in the logarithm
+# Even steps in the logarithm.
+SIZES_MIB = (1, 1.5, 2.5, 4, 6, 10, 16, 25, 40, 64, 100, 150, 256, 400, 640, 1024, 1536, 2560, 4096)
 SHARE_ALIGNMENT_BYTES = 16
 
 

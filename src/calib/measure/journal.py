@@ -1,21 +1,18 @@
 """The folder of one device and its software, and the record by which an interrupted run goes on."""
 
+import json
 import re
-from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated
 
-import msgspec
-
+from calib.files import replace_atomically
 from calib.warehouse.errors import InputError
-
-Write = Callable[[Path, bytes], None]  # the whole file or none of it
-Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 JOURNAL_NAME = "journal.json"
 
 
-class Entry(msgspec.Struct, omit_defaults=True):
+@dataclass
+class Entry:
     """What is known of one configuration."""
 
     unfinished_starts: int = 0
@@ -23,30 +20,36 @@ class Entry(msgspec.Struct, omit_defaults=True):
     step_time_s: float | None = None
 
 
-class Journal(msgspec.Struct, kw_only=True):
-    """The machine as it was first found, which fixes the catalogue, and the configurations that were tried."""
+@dataclass(kw_only=True)
+class Journal:
+    """The machine as it was first found, which fixes the catalogue, and what was tried on it."""
 
     device: str
     dtype: str
     software: dict[str, str | None]
-    memory_bytes: Positive
-    flops_per_s: Positive
-    configurations: dict[str, Entry] = {}
+    memory_bytes: float
+    flops_per_s: float
+    configurations: dict[str, Entry] = field(default_factory=dict)
+    shapes_tried: dict[str, int] = field(default_factory=dict)  # by sweep
 
-    def save(self, folder: Path, write: Write) -> None:
+    def save(self, folder: Path) -> None:
         """Replace the folder's journal."""
-        write(folder / JOURNAL_NAME, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+        replace_atomically(folder / JOURNAL_NAME, json.dumps(asdict(self), indent=2) + "\n")
 
 
 def load_journal(folder: Path) -> Journal | None:
     """The folder's journal, if it has one."""
     path = folder / JOURNAL_NAME
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Journal)
+        journal = Journal(**json.loads(path.read_bytes()))
+        journal.configurations = {name: Entry(**entry) for name, entry in asdict(journal)["configurations"].items()}
+        if not min(journal.memory_bytes, journal.flops_per_s) > 0:
+            raise ValueError("the machine's limits aren't positive")
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: {error}. Remove this file; the traces beside it will be kept.") from None
+    return journal
 
 
 def folder_name(device: str, dtype: str, software: dict[str, str | None]) -> str:

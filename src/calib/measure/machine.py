@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch.torch_version import TorchVersion
 
 from calib.warehouse.errors import CalibError
 
@@ -22,7 +21,7 @@ PROBE_SIZES = (1024, 2048, 4096, 8192)
 LONG_ENOUGH_PROBE_S = 0.01
 PROBE_REPEATS = 3
 KIB = 1024
-OLDEST_TORCH = "2.5"  # the first whose attention takes grouped queries
+OLDEST_TORCH = (2, 4)  # the first with RMSNorm
 
 _MEMORY_LIMITS = ("memory.max", "memory.limit_in_bytes")  # cgroups, versions 2 and 1
 _DRIVER_FILES = ("/sys/module/nvidia/version", "/sys/module/amdgpu/version")
@@ -47,6 +46,14 @@ class Machine:
             return str(torch.cuda.get_device_name(self.device))
         threads = torch.get_num_threads()
         return f"{_processor()} ({threads} thread{'s' * (threads > 1)})"
+
+    @property
+    def fp8_type(self) -> torch.dtype:
+        """AMD's MI300 series has an fp8 of its own."""
+        on_mi300 = (
+            self.on_gpu and torch.version.hip and "gfx94" in torch.cuda.get_device_properties(self.device).gcnArchName
+        )
+        return torch.float8_e4m3fnuz if on_mi300 else torch.float8_e4m3fn
 
     def software(self) -> dict[str, str | None]:
         """The versions that the times depend on."""
@@ -103,8 +110,10 @@ class Machine:
 
 def find_machine(*, cpu: bool, dtype: str | None, index: int = 0) -> Machine:
     """A GPU if PyTorch sees one, else the CPU. By default a GPU trains in 16 bits and a CPU in 32."""
-    if TorchVersion(torch.__version__) < OLDEST_TORCH:
-        raise CalibError(f"measuring needs PyTorch {OLDEST_TORCH} or later, and this is {torch.__version__}.")
+    # Only the first two numbers count: a vendor's `2.4.0a0+nv24.07` would sort before 2.4.
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise CalibError(f"measuring needs PyTorch {oldest} or later, and this is {torch.__version__}.")
     if dtype is not None and dtype not in TORCH_DTYPES:
         raise CalibError(f"can't measure in {dtype!r}. Choose one of {', '.join(TORCH_DTYPES)}.")
     if cpu or not torch.cuda.is_available():
@@ -126,7 +135,7 @@ def host_name() -> str:
 def is_out_of_memory(error: Exception) -> bool:
     """Whether an allocation failed. Only a GPU's own allocator has a type of error for that."""
     words = "out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|bad_alloc"
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(words, str(error)) is not None
+    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or re.search(words, str(error)) is not None
 
 
 def _text_of(path: str | Path) -> str:

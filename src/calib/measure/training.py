@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 import time
-from datetime import UTC, datetime
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ from torch import profiler
 
 from calib.measure.catalogue import Configuration
 from calib.measure.machine import TORCH_DTYPES, Machine, host_name
+from calib.measure.tables import timestamp
 from calib.measure.transformer import Transformer
 from calib.warehouse.errors import CalibError
 
@@ -34,8 +34,13 @@ class Trainer:
             self._model = Transformer(configuration.architecture)
             self._tokens, self._targets = torch.randint(configuration.architecture.vocab_size, shape)
         self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=LEARNING_RATE, fused=True)
-        for _ in range(WARM_UP_STEPS):
+        # Unscaled, most fp16 gradients are zeros, which a GPU multiplies faster than real numbers.
+        self._scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.dtype == "fp16")
+        warmed = 0
+        while warmed < WARM_UP_STEPS:
+            scale = self._scaler.get_scale()
             self.step()
+            warmed += self._scaler.get_scale() >= scale or scale <= 1  # a step that overflowed updated nothing
 
     def step(self) -> float:
         """Train once, and give the seconds that it took."""
@@ -44,8 +49,9 @@ class Trainer:
         with profiler.record_function("forward"), torch.autocast(device, TORCH_DTYPES[dtype], enabled=dtype != "fp32"):
             loss = self._model(self._tokens, self._targets)
         with profiler.record_function("backward"):
-            loss.backward()
-        self._optimizer.step()
+            self._scaler.scale(loss).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
         self._optimizer.zero_grad()
         self._machine.synchronise()
         return time.perf_counter() - start
@@ -78,6 +84,6 @@ class Trainer:
             "device": self._machine.name,
             "version": software["torch"],
             "driver": software["driver"],
-            "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
+            "measured_at": timestamp(),
             "host": host_name(),
         }

@@ -12,18 +12,28 @@ from calib.warehouse.errors import CalibError
 
 Status = Literal["measured", "kept", "out_of_memory", "failed", "out_of_time"]
 
+OPTION_HELP = {
+    "out": "Where to write. What it holds is not redone.",
+    "minutes": "Start nothing that would end after this long.",
+    "configurations": "How many transformers to record, and how many shapes of each single operation.",
+    "max_step_s": "Leave out transformers whose arithmetic takes longer a step.",
+    "max_mib": f"The largest collective, up to {SIZES_MIB[-1]}.",
+    "dtype": "By default, bf16 on a GPU that has it, and fp32 on a CPU.",
+    "cpu": "Measure the CPU even if there is a GPU.",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class MeasureOptions:
     """The options of `calib measure`."""
 
     out: Path
-    minutes: float | None
-    configurations: int
-    max_step_s: float
-    max_mib: float
-    dtype: str | None
-    cpu: bool
+    minutes: float | None = None
+    configurations: int = MAX_CONFIGURATIONS
+    max_step_s: float = 1.0
+    max_mib: float = 150
+    dtype: str | None = None
+    cpu: bool = False
 
     def __post_init__(self) -> None:
         rules = {
@@ -39,10 +49,10 @@ class MeasureOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Recording:
-    """What became of one configuration, or of one collective's sweep."""
+    """What became of one transformer, or of one sweep of a collective or an operation."""
 
     name: str
-    kind: Literal["transformer", "collective"]
+    kind: Literal["transformer", "collective", "operation"]
     status: Status
     device: str
     dtype: str
