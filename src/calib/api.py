@@ -383,7 +383,7 @@ class Warehouse:
 
     def steps(
         self,
-        by: Literal["step", "operator", "annotation", "collective"] = "step",
+        by: Literal["step", "operator", "annotation", "collective", "kernel", "shape"] = "step",
         *,
         source: int | Iterable[int] | None = None,
         step: int | None = None,
@@ -393,7 +393,8 @@ class Warehouse:
         Args:
             by: `step` gives compute, communication and idle time, with waiting told from transfer. `operator` and
                 `annotation` give time, achieved rates and the latest calibration's prediction. `collective` says who
-                waited for whom.
+                waited for whom. `shape` gives the share of peak, the time to recover and a hint at its cause, and
+                `kernel` each kernel's time.
             source: Only these traces, by source id.
             step: Only this step.
 
@@ -403,6 +404,28 @@ class Warehouse:
         from calib.commands.steps import steps
 
         return steps(self._context, by, source=source, step=step)
+
+    def diff(
+        self,
+        before: int | PathLike | Iterable[int | PathLike],
+        after: int | PathLike | Iterable[int | PathLike],
+        by: Literal["part", "operator", "kernel", "shape"] = "part",
+    ) -> pl.DataFrame:
+        """Compare the steps of two traces or jobs, the largest difference first. Times are for one step and rank.
+
+        Args:
+            before: A source id, a stored trace's path, a folder of them or a job such as `job-9`; or a list of these.
+            after: The same.
+            by: `part` gives the step, compute, exposed communication and idle time, and a `summary` in the step's row.
+                `operator`, `kernel` and `shape` say where the difference lies.
+
+        >>> trace = warehouse.steps()["source_id"][0]
+        >>> warehouse.diff(trace, trace).select("name", "delta_us", "status").row(0)
+        ('step', 0.0, 'unchanged')
+        """
+        from calib.commands.diff import diff
+
+        return diff(self._context, before, after, by)
 
     def stragglers(self, *, source: int | Iterable[int] | None = None) -> pl.DataFrame:
         """For each job, the rank that the others waited for most over all steps, and the longest single wait.
@@ -419,30 +442,40 @@ class Warehouse:
 
     def replay(
         self,
-        device: str,
+        device: str | None = None,
         *,
-        by: Literal["trace", "op"] = "trace",
+        by: Literal["trace", "op", "step"] = "trace",
         source: int | Iterable[int] | None = None,
         step: int | None = None,
         cluster: str | None = None,
         framework: str | None = None,
+        scale: Mapping[str, float] | None = None,
+        trace: PathLike | None = None,
     ) -> pl.DataFrame:
-        """The time that traces' calls would take on a device, with a 90% interval and the share of time covered.
+        """The time that traces' calls would take on a device, or that their steps would take after a change.
 
         Args:
-            device: The device to cost the calls on.
-            by: One row for each trace, or for each operation and model.
+            device: The device to cost the calls on. Steps can be retimed without one.
+            by: One row for each trace, for each operation and model, or for each step, retimed on its own graph.
             source: Only these traces, by source id.
             step: Only this step.
             cluster: Use this cluster's models.
             framework: Use this framework's models.
+            scale: By step: factors for the times of ops, operators, or patterns of kernel names.
+            trace: By step: write one job's retimed steps to this file, as a Chrome trace.
 
         >>> warehouse.replay("a100")["target_device"].unique().to_list()
         ['a100_sxm_80gb']
+        >>> steps = warehouse.replay(by="step", scale={"gemm": 2})
+        >>> steps["predicted_us"].sum() > steps["traced_us"].sum()
+        True
         """
         from calib.commands.replay import replay
 
-        return replay(self._context, device, by=by, source=source, step=step, cluster=cluster, framework=framework)
+        return replay(
+            self._context, device, by=by, source=source, step=step, cluster=cluster, framework=framework,
+            scale=scale, trace=trace,
+        )  # fmt: skip
 
     # Training runs
 

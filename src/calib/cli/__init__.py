@@ -13,6 +13,7 @@ import typer
 
 from calib.cli import (
     comparing,
+    diff,
     drifting,
     fitting,
     forecasting,
@@ -42,6 +43,7 @@ for area in (
     publishing,
     runs,
     steps,
+    diff,
     replaying,
     forecasting,
     measuring,
