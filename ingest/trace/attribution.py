@@ -64,10 +64,11 @@ def _with_owners(
     )
     owners = pl.DataFrame([spread(chosen, column, len(kernels)) for column in _OWNER])
     rows = kernels.hstack(owners.rename({"label": "label_owner", "signature": "signature_owner"}))
-    return rows.with_columns(
-        pl.col("stated").fill_null(0),
-        described=(pl.col("detail").fill_null(0) > 0) | (pl.col("carries") & ~pl.col("library")),
-    )
+    has_kind = pl.col("detail").fill_null(0) > 0
+    # The name of a function around a batch of sends may suggest a collective, so there only the counts will do.
+    counted = has_kind & timeline.carries_collective("signature_owner")
+    described = pl.when("library").then(counted).otherwise(has_kind | pl.col("carries"))
+    return rows.with_columns(pl.col("stated").fill_null(0), has_kind=has_kind, described=described)
 
 
 def _compute_owners(pairs: pl.DataFrame) -> pl.DataFrame:
@@ -86,8 +87,8 @@ def _as_calls(rows: pl.DataFrame) -> pl.DataFrame:
     collective, carries, has_range = pl.col("collective"), pl.col("carries"), pl.col("range").is_not_null()
     # A collective's kernel may carry its own description, which holds in a graph too. Copy engines take several
     # kernels for one collective, so those in the range of one make one call.
-    shares_range = (pl.col("detail").fill_null(0) > 0) & (pl.col("library").sum().over("range") <= 1)
-    batch = pl.col("library") & (pl.col("stated") > 0) & ~pl.col("described")
+    shares_range = pl.col("has_kind") & (pl.col("library").sum().over("range") <= 1)
+    batch = pl.col("batch")
     rows = rows.with_columns(
         stands_alone=(carries & ~shares_range) | batch,
         carried=pl.when(collective, shares_range).then(pl.when(carries).then("signature").min().over("range")),

@@ -68,17 +68,21 @@ class Collectives:
         return best.with_columns(stated=pl.Series(stated, dtype=pl.UInt32))
 
     def explain(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """State the collectives that no range around their launch describes, where something else does."""
-        unexplained = rows.select(pl.col("collective") & ~pl.col("described")).to_series().arg_true()
-        stated = rows["stated"].clone()
-        facts = rows[unexplained].select(*_LAUNCH, "library", "rule_op", pl.col("range").is_not_null())
-        for row, (thread, start, library, op, owned) in zip(unexplained, facts.iter_rows(), strict=True):
+        """State the collectives that no range around their launch describes, where something else does.
+
+        Adds `batch`: whether a kernel serves calls that were queued before its launch.
+        """
+        unexplained = rows.filter("collective", ~pl.col("described"))
+        facts = unexplained.select("kernel", *_LAUNCH, "library", "rule_op", pl.col("range").is_not_null())
+        stated = {}
+        for kernel, thread, start, library, op, owned in facts.iter_rows():
             if library and (batch := self._batches.get((thread, start))):
-                stated[row] = self._describer.state(batch)
-            elif owned and op in COLLECTIVES:
+                stated[kernel] = self._describer.state(batch)
+            elif owned and op in COLLECTIVES and not library:
                 cause = "a custom collective kernel, whose size is data"
-                stated[row] = self._describer.state(Call(op, excluded=cause, gap="unknown_work"))
-        return rows.with_columns(stated)
+                stated[kernel] = self._describer.state(Call(op, excluded=cause, gap="unknown_work"))
+        found = pl.col("kernel").replace_strict(stated, default=None, return_dtype=pl.UInt32)
+        return rows.with_columns(stated=pl.coalesce(found, "stated"), batch=pl.col("library") & found.is_not_null())
 
     @cached_property
     def _batches(self) -> dict[tuple[int, int], Call | None]:

@@ -85,9 +85,9 @@ class Timeline:
     def _carriers(self) -> pl.Series:
         return pl.Series([b'"Collective name"' in signature for signature in self.signatures])
 
-    def carries_collective(self) -> pl.Expr:
+    def carries_collective(self, signature: str = "signature") -> pl.Expr:
         """Whether a row's arguments describe a collective."""
-        return pl.lit(self._carriers).gather(pl.col("signature"))
+        return pl.lit(self._carriers).gather(pl.col(signature))
 
     def args(self, signature: int) -> Args:
         """The arguments behind a signature. Number 0 is an event with neither shapes nor a collective."""

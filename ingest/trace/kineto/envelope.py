@@ -17,7 +17,7 @@ _EPOCH = datetime(1970, 1, 1)
 _JOB_KEYS = ("mast_job_name", "tw_job", "job_id", "slurm_job_id")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Envelope:
     """The top-level values that calib uses. Those of the `calib` key, which a user may add, come first."""
 

@@ -9,7 +9,7 @@ import xxhash
 
 from calib.ingest.trace.kineto.envelope import Envelope
 from calib.ingest.trace.kineto.schema import Args, loaded, whole_number
-from calib.ingest.trace.operators.groups import group_members, nodes_of_pair, nodes_spanned
+from calib.ingest.trace.operators.groups import nodes_of_group, nodes_of_pair
 from calib.ingest.trace.operators.inputs import UNKNOWN_DTYPE, UNKNOWN_ELEMENT_BYTES, Call, Inputs, size_in_bytes
 from calib.warehouse.dtypes import canonical_dtype
 
@@ -84,7 +84,6 @@ def _from_counts(op: str, args: Args, envelope: Envelope) -> Call:
     counts = [whole_number(loaded(count)) for count in (args.elements_in, args.elements_out)]
     elements = max((count for count in counts if count is not None), default=None)
     spelling, name, listed = loaded(args.dtype), loaded(args.group_name), loaded(args.group_ranks)
-    members = group_members(args, envelope)
     dtype = canonical_dtype(spelling) if isinstance(spelling, str) else UNKNOWN_DTYPE
     return Call(
         op,
@@ -92,7 +91,7 @@ def _from_counts(op: str, args: Args, envelope: Envelope) -> Call:
         {
             "bytes": None if elements is None else size_in_bytes(elements, dtype),
             "ranks": whole_number(loaded(args.group_size)) or None,
-            "nodes": nodes_of_pair(args, members, envelope) if op == "send_recv" else nodes_spanned(members, envelope),
+            "nodes": (nodes_of_pair if op == "send_recv" else nodes_of_group)(args, envelope),
         },
         operator=f"{envelope.library}:{args.collective}",
         group=None if name is None else xxhash.xxh32_hexdigest(f"{name}{listed}".encode()),

@@ -1,6 +1,7 @@
 """The ranks of a process group, and the nodes that they span."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from calib.ingest.trace.kineto.envelope import MAX_GROUP, Envelope
 from calib.ingest.trace.kineto.schema import Args, loaded, whole_number
@@ -8,21 +9,33 @@ from calib.ingest.trace.kineto.schema import Args, loaded, whole_number
 _ELLIPSIS = "..."
 
 
-def group_members(args: Args, envelope: Envelope) -> Sequence[int] | None:
-    """The ranks of a collective's group, if the trace tells them all."""
-    size, listed = whole_number(loaded(args.group_size)), loaded(args.group_ranks)
+def nodes_of_group(args: Args, envelope: Envelope) -> int | None:
+    """The nodes that a collective's group spans; None if the trace doesn't tell."""
+    recorded = (args.group_size, args.group_ranks, args.group_name, args.first_rank, args.rank_stride)
+    return _nodes_of_group(envelope, *map(bytes, recorded))
+
+
+@lru_cache(maxsize=64)  # a trace has many collectives, and few groups
+def _nodes_of_group(envelope: Envelope, *recorded: bytes) -> int | None:
+    size, listed, name, start, stride = map(loaded, recorded)
+    members = _members(envelope, listed, str(name), *map(whole_number, (size, start, stride)))
+    return _nodes_spanned(members, envelope)
+
+
+def _members(
+    envelope: Envelope, listed: object, name: str, size: int | None, start: int | None, stride: int | None
+) -> Sequence[int] | None:
     words = listed.strip("[] ").split(",") if isinstance(listed, str) else listed if isinstance(listed, list) else []
-    words = [word.strip() if isinstance(word, str) else word for word in words]
+    words = [str(word).strip() for word in words]
     cut = words.index(_ELLIPSIS) if _ELLIPSIS in words else len(words)
     first, last = _numbers(words[:cut]), _numbers(words[cut + 1 :])
     if first and cut == len(words) and size in (None, len(first)):
         return first
     if size is None or not 0 < size <= MAX_GROUP:
         return None
-    configured = envelope.groups.get(str(loaded(args.group_name)), ())
+    configured = envelope.groups.get(name, ())
     if len(configured) == size and list(configured[: len(first)]) == first:
         return configured
-    start, stride = whole_number(loaded(args.first_rank)), whole_number(loaded(args.rank_stride))
     if size == envelope.world_size:
         return range(size)
     if start is not None and stride:
@@ -45,16 +58,16 @@ def _continued(first: list[int], last: list[int], size: int) -> list[int] | None
     return None
 
 
-def nodes_spanned(members: Sequence[int] | None, envelope: Envelope) -> int | None:
+def _nodes_spanned(members: Sequence[int] | None, envelope: Envelope) -> int | None:
     """None if it isn't known. A process that sees one GPU may share its node, so that tells nothing."""
     gpus = len(envelope.devices)
     return len({rank // gpus for rank in members}) if members and gpus > 1 else None
 
 
-def nodes_of_pair(args: Args, members: Sequence[int] | None, envelope: Envelope) -> int | None:
+def nodes_of_pair(args: Args, envelope: Envelope) -> int | None:
     """The nodes of a send or a receive: from its peer, or else from a group in which every pair has the same."""
     peer = whole_number(loaded(args.destination or args.source))
     if peer is not None and envelope.rank is not None:
-        return nodes_spanned((envelope.rank, peer), envelope)
-    nodes = nodes_spanned(members, envelope)
-    return min(nodes, 2) if nodes and nodes in (1, len(members or ())) else None
+        return _nodes_spanned((envelope.rank, peer), envelope)
+    nodes = nodes_of_group(args, envelope)
+    return min(nodes, 2) if nodes and nodes in (1, whole_number(loaded(args.group_size))) else None

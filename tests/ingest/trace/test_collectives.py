@@ -125,6 +125,7 @@ def test_coalesced_lists_take_their_type_from_the_range_inside(tmp_path):
 @pytest.mark.parametrize("in_range", [True, False])
 def test_batched_sends_and_receives_belong_to_the_kernel_after_them(tmp_path, in_range):
     trace = rank_trace(0, 16, gpus=8)
+    trace.op("RingGather", 90, 200, floats([9]))
     batches = [[("send", 100, 1), ("send", 50, 1), ("recv", 120, 1)], [("recv", 70, 8), ("wait", 0, 8)]]
     for at, batch in zip((100, 200), batches, strict=True):
         for place, (name, elements, peer) in enumerate(batch):
@@ -182,7 +183,8 @@ def test_a_kernel_of_any_name_that_a_collective_launches_is_communication(tmp_pa
 @pytest.mark.parametrize("namespace", ["void deep_ep::internode", "void dpsk::ep::internode"])
 def test_an_expert_exchange_is_communication_of_no_known_size(tmp_path, namespace):
     trace = rank_trace(0, 16).call("Dispatch", 10, 30, shapes([64, 128]), kernel=f"{namespace}::dispatch<8>(int4*)")
-    reading = trace.launched(100, 20, name=f"{namespace}::combine<8>(int4*)").read(tmp_path)
+    trace.launched(100, 20, name=f"{namespace}::combine<8>(int4*)")
+    reading = trace.launched(200, 1, name="void cdpsk::ep::CUB_200::DeviceScanKernel<int>").read(tmp_path)
     assert calls(reading, *COLUMNS) == [("all_to_all", None, None, "a custom collective kernel, whose size is data")]
-    assert time_by_reason(reading) == {"unknown_work": 30, "no_operator": 20}
+    assert time_by_reason(reading) == {"unknown_work": 30, "no_operator": 21}
     assert communication_us(reading) == 50
