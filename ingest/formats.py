@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Protocol
 
 from calib.ingest import nccl, tables, trace
-from calib.ingest.content import Content
+from calib.ingest.content import COMPRESSED_SUFFIXES, Content
 from calib.ingest.reading import Reading, ReadOptions
 from calib.warehouse.errors import InputError, UnknownFormatError
 
@@ -20,7 +20,7 @@ class Reader(Protocol):
 
 
 READERS: tuple[Reader, ...] = (trace, nccl, tables)
-DATA_SUFFIXES = (".json", ".gz", ".parquet")  # an empty one of these is a recording that failed, not a stray file
+DATA_SUFFIXES = (".json", ".parquet", *COMPRESSED_SUFFIXES)  # an empty one is a recording that failed, not a stray file
 
 _EMPTY = "the file is empty. If a job should have written it, that job failed or is still running."
 _ZEROS = (

@@ -1,7 +1,7 @@
 """A reading made ready to store: devices resolved, labels settled, FLOPs and bytes derived."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -40,7 +40,6 @@ class SourceContext:
     device: str | None
     catalogue: Catalogue
     ingested_at: datetime
-    inherited: Mapping[str, str | None] = field(default_factory=dict)  # labels of the shorter file that this continues
 
 
 def settle(reading: Reading, content: Content, known: SourceContext) -> Source:
@@ -62,7 +61,6 @@ def settle(reading: Reading, content: Content, known: SourceContext) -> Source:
     }
     dated_by = next(origin for origin, date in dates.items() if date)
     defaults = {
-        **known.inherited,
         "version": reading.version,
         "measured_at": reading.measured_at or path_date or known.ingested_at,
     }

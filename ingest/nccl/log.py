@@ -162,9 +162,9 @@ class _Parser:
             self._runs[-1].sweep.timing_modes += timing_modes(graph_launches=0, aggregated=1, blocking=True)
 
     def on_rank(self, match: re.Match[str]) -> None:
-        rank, group, host, device = match.groups()
+        rank, group, pid, host, slot, device = match.groups()
         run = self._run_if(lambda run: run.starting or (run.sweep.copies > 1 and not run.finished))
-        run.sweep.members.append(Member(int(rank), int(group or 0), host, device))
+        run.sweep.members.append(Member(int(rank), int(group or 0), host, device, 1, int(pid) if pid else None, slot))
         run.sweep.members_trail_off = False
         self._debug.learn(host)
 
@@ -224,7 +224,7 @@ class _Parser:
         self._command = match.string
 
 
-_RANK = r"Rank ?(\d{1,7})(?: Group ?(\d{1,7}))?(?: Pid ?\d+)? on (\S+) device ?\d+ \[[^\]]{0,40}\] ?(.{0,200})"
+_RANK = r"Rank ?(\d{1,7})(?: Group ?(\d{1,7}))?(?: Pid ?(\d{1,12}))? on (\S+) device ?(\d+ \[[^\]]{0,40}\]) ?(.{0,200})"
 _DATE = rf"^(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun) ({'|'.join(_MONTHS)}) (\d\d?) (\d\d:\d\d:\d\d) (?:\S+ )*?(20\d\d)$"
 _DOTS = re.compile(r"^[#>.… \[\]]+$|^[#> \[(<]*(?:\.\.\.|…)")  # perhaps with a remark, such as "(48 more)"
 # A word that the line must hold, which is quicker to look for than the pattern.

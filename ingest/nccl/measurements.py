@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
@@ -11,6 +12,7 @@ from calib.ingest.nccl.collective import UNMODELLED, name_collective, stored_dty
 from calib.ingest.nccl.placement import Placement, checked_placement, listed_placement
 from calib.ingest.nccl.sweep import Half, Output, Row, Sweep, disagreement
 from calib.ingest.reading import Reading, ReadOptions
+from calib.ingest.sightings import SIGHTING_COLUMNS
 from calib.warehouse.columns import MEASUREMENT_COLUMNS
 from calib.warehouse.dtypes import DTYPES
 from calib.warehouse.errors import InputError
@@ -32,19 +34,26 @@ def to_reading(output: Output, path: Path, options: ReadOptions) -> Reading:
         causes = "".join(f" {warning[0].upper()}{warning[1:]}" for warning in output.warnings[:1])
         raise InputError(f"holds no timed row.{causes} Run the benchmark again, or remove the file.")
     records: list[tuple[object, ...]] = []
+    sightings: list[tuple[object, ...]] = []
     warnings, placements = list(output.warnings), []
-    for sweep in sweeps:
+    for number, sweep in enumerate(sweeps, start=1):
         listed = listed_placement(sweep)
         collective = name_collective(sweep, listed.ranks, path, options.collective)
         placements.append(placement := checked_placement(listed, sweep, collective))
         records += _records(sweep, collective, placement)
+        sightings += [(number, *_origin(sweep))] * (len(records) - len(sightings))
         warnings += (f"{sweep.place}: {caution}" for caution in _cautions(sweep, placement))
     columns = dict(zip(_COLUMNS, zip(*records, strict=True), strict=True))
     if len(warnings) > MAX_WARNINGS:
         warnings[MAX_WARNINGS:] = [f"... and {len(warnings) - MAX_WARNINGS} more warnings."]
     return Reading(
         kind="nccl_tests",
-        tables={"measurements": pl.DataFrame(columns, schema=_SCHEMA)},
+        tables={
+            "measurements": pl.DataFrame(columns, schema=_SCHEMA),
+            "sightings": pl.DataFrame(
+                dict(zip(SIGHTING_COLUMNS, zip(*sightings, strict=True), strict=True)), SIGHTING_COLUMNS
+            ),
+        },
         device_name=next(filter(None, columns["device"]), None),
         world_size=max((placement.ranks for placement in placements if placement.ranks), default=None),
         hosts=",".join(sorted({member.host for sweep in sweeps for member in sweep.members})) or None,
@@ -67,6 +76,13 @@ def _records(sweep: Sweep, collective: str, placement: Placement) -> Iterator[tu
         for half in row.halves:
             time_us = round(half.time_us, 6) if math.isfinite(half.time_us) else None
             yield *labels, *shape, half.in_place, time_us, of_sweep or _half_exclusion(row, half)
+
+
+def _origin(sweep: Sweep) -> tuple[str | None, datetime | None]:
+    """What tells a sweep from another with the same times. Only one of a single size may have them by chance."""
+    pid = sweep.members[0].pid if sweep.members else None
+    date = (sweep.rows[0].measured_at or sweep.measured_at) if len(sweep.rows) == 1 else None
+    return None if pid is None else f"pid {pid}", date
 
 
 def _any_wrong(sweep: Sweep) -> bool:

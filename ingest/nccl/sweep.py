@@ -18,6 +18,8 @@ class Member(NamedTuple):
     host: str
     device: str
     ranks: int = 1
+    pid: int | None = None
+    slot: str = ""  # the device's number and bus id
 
 
 class Half(NamedTuple):

@@ -6,6 +6,7 @@ from functools import cache
 import polars as pl
 
 from calib.ingest.reading import Reading
+from calib.ingest.sightings import table_sightings
 from calib.ingest.tables.fields import BYTES, LABELS, MICROSECONDS, TORCH_DEVICES, Field, Units, Vocabulary
 from calib.ingest.tables.sheet import quoted
 from calib.ingest.tables.table import Table
@@ -76,7 +77,7 @@ def measurements_reading(
     rows = rows.with_columns(pl.col("op").fill_null(UNKNOWN_OP), pl.col("excluded").fill_null(faults))
     return Reading(
         kind="op_table",
-        tables={"measurements": rows.select(*MEASUREMENT_COLUMNS)},
+        tables={"measurements": rows.select(*MEASUREMENT_COLUMNS), "sightings": table_sightings(rows)},
         device_name=only_value(rows["device"]),
         hosts=only_value(rows["hosts"]),
         driver=driver,

@@ -4,29 +4,10 @@ from datetime import datetime
 
 import pytest
 
-from calib import Warehouse
 from calib.ingestion import task
 from calib.warehouse.errors import CalibError
 from tests.calib.files import gemm_table, nccl_log, trace, write
-
-
-class Store(Warehouse):
-    def statuses(self, *paths, **options):
-        return self.ingest(*paths, jobs=1, **options)["status"].to_list()
-
-    def rows(self, query):
-        return self.sql(query).rows()
-
-
-@pytest.fixture
-def store(tmp_path):
-    return Store(tmp_path / "calib.duckdb")
-
-
-@pytest.fixture
-def data(tmp_path):
-    (tmp_path / "data").mkdir()
-    return tmp_path / "data"
+from tests.calib.store import Store
 
 
 def test_formats_are_known_by_content_and_a_broken_file_spoils_no_other(cli, data):

@@ -14,7 +14,7 @@ class FileRecord(NamedTuple):
 
     path: str
     stamp: str
-    status: Literal["stored", "skipped", "refused"]
+    status: Literal["stored", "skipped", "refused", "unpacked"]
     digest: str | None = None
     message: str | None = None
     tried_with: str | None = None

@@ -2,18 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import polars as pl
 
 from calib.warehouse.columns import LABEL_COLUMNS
+from calib.warehouse.errors import InputError
+from calib.warehouse.store import sightings
 from calib.warehouse.store.database import Connection, insert, little_memory, query, registered
 from calib.warehouse.store.runs import link_repeats
 
 LAST_SOURCE_ID = 2**31 - 1
 LABELLED_TABLES = ("measurements", "runs")
+FUTURE = "dated in the future"
+CLOCK_TOLERANCE = timedelta(days=2)  # for time zones, and a folder named after the day that a job should end
+
+Tables = Mapping[str, pl.DataFrame | Path]
+
+_FROM_READER = ("kind", "device_name", "device", "rank", "world_size", "hosts", "job", "driver", "message")
 
 
 class StoredSource(NamedTuple):
@@ -21,11 +29,16 @@ class StoredSource(NamedTuple):
 
     source_id: int
     digest: str
-    content_bytes: int
     path: str
     kind: str
+    device: str | None
     cluster: str | None
     framework: str | None
+    version: str | None
+    measured_at: datetime
+    dated_by: str
+    ingested_at: datetime
+    read_options: str | None
 
 
 def by_digest(connection: Connection, digests: Sequence[str] | None = None) -> dict[str, StoredSource]:
@@ -56,23 +69,29 @@ def next_id(connection: Connection) -> int:
     return int(last) + 1
 
 
-def add(
-    connection: Connection, rows: Sequence[Mapping[str, Any]], tables: Sequence[Mapping[str, pl.DataFrame | Path]]
-) -> None:
-    """Store sources, each with its rows for the other tables. One insert a table is much quicker than one a source."""
+def add(connection: Connection, rows: Sequence[Mapping[str, Any]], tables: Sequence[Tables]) -> None:
+    """Store sources, each with its rows for the other tables."""
     insert(connection, "sources", pl.from_dicts(rows, infer_schema_length=None))
-    frames: dict[str, list[pl.DataFrame]] = defaultdict(list)
-    for row, its_tables in zip(rows, tables, strict=True):
-        for name, content in its_tables.items():
-            if isinstance(content, Path):
-                _insert_spilled(connection, name, content, row["source_id"])
-            elif len(content):
-                frames[name].append(content.with_columns(source_id=pl.lit(row["source_id"], pl.Int32)))
-    for name, parts in frames.items():
-        insert(connection, name, pl.concat(parts, how="diagonal_relaxed"))
-    if "runs" in frames:
+    _insert_rows(connection, [row["source_id"] for row in rows], tables, sightings.next_key(connection))
+    if any("runs" in its_tables for its_tables in tables):
         link_repeats(connection, rows[0]["source_id"])
     connection.execute("delete from _store.forgotten where digest in (select digest from _store.sources)")
+
+
+def _insert_rows(connection: Connection, source_ids: Sequence[int], tables: Sequence[Tables], first_key: int) -> None:
+    """One insert a table is much quicker than one a source."""
+    frames: dict[str, list[pl.DataFrame]] = defaultdict(list)
+    for source_id, its_tables in zip(source_ids, tables, strict=True):
+        for name, content in its_tables.items():
+            if isinstance(content, Path):
+                _insert_spilled(connection, name, content, source_id)
+            elif len(content):
+                frames[name].append(content.with_columns(source_id=pl.lit(source_id, pl.Int32)))
+    seen = frames.pop("sightings", None)
+    for name, parts in frames.items():
+        insert(connection, name, pl.concat(parts, how="diagonal_relaxed"))
+    if seen:
+        sightings.record(connection, pl.concat(seen), first_key)
 
 
 def _insert_spilled(connection: Connection, table: str, path: Path, source_id: int) -> None:
@@ -86,21 +105,119 @@ def _insert_spilled(connection: Connection, table: str, path: Path, source_id: i
         connection.execute(f"insert into _store.{table} by name select *, ? as source_id from new_rows", [source_id])
 
 
-def supersede(connection: Connection, old: StoredSource, new_id: int) -> None:
-    """Remove a source that a longer one continues. The rows that both hold keep their labels and dates."""
-    ids = {"old": old.source_id, "new": new_id}
-    labels = ", ".join(f"{column} = old.{column}" for column in LABEL_COLUMNS)
-    for table in LABELLED_TABLES:
-        connection.execute(
-            f"update _store.{table} as new set {labels} from _store.{table} as old "
-            "where old.source_id = $old and new.source_id = $new and new.position = old.position",
-            ids,
-        )
+def replace_rows(connection: Connection, source_id: int, row: Mapping[str, Any], tables: Tables) -> None:
+    """Give a source the rows of a new reading. Each keeps its labels and date, and a copy stays a copy."""
+    first_key, this = sightings.next_key(connection), {"id": source_id}
+    labels = ", ".join(LABEL_COLUMNS)
     connection.execute(
-        "update _store.files set digest = (select digest from _store.sources where source_id = ?) where digest = ?",
-        [new_id, old.digest],
+        f"create or replace temp table old_runs as select position, run_key, {labels} from _store.runs "
+        "where source_id = $id",
+        this,
     )
-    _delete(connection, [old.source_id])
+    connection.execute(
+        f"create or replace temp table old_sightings as select s.*, c.seen_in is not null as is_counted, {labels} "
+        "from _store.sightings s left join _store.counted_sightings c using (seen_in, position) where seen_in = $id",
+        this,
+    )
+    _delete(connection, [source_id], but="sources")
+    connection.execute("delete from _store.sightings where seen_in = $id", this)
+    _insert_rows(connection, [source_id], [tables], first_key)
+    if "sightings" in tables:
+        _restore_measurements(connection, source_id)
+    _restore_runs(connection, source_id)
+    columns = [*_FROM_READER, "read_options"]
+    connection.execute(
+        f"update _store.sources set {', '.join(f'{column} = ${column}' for column in columns)}, "
+        "revision = coalesce(revision, 0) + 1, events_pruned = false where source_id = $id",
+        this | {column: row[column] for column in columns},
+    )
+
+
+_OLD_LABELS = ", ".join(f"{column} = old.{column}" for column in LABEL_COLUMNS)
+
+
+def _restore_measurements(connection: Connection, source_id: int) -> None:
+    """Rows are known by their place, or if today's reader finds another number of them, by their values."""
+    this = {"id": source_id}
+    connection.execute(
+        """
+        create or replace temp table restored as
+        with new as (from _store.sightings where seen_in = $id), numbered as (
+            select *, row_number() over (partition by is_old, fingerprint order by position) as turn,
+                   2 * count(is_old) over () = count(*) over () as same_count
+            from (from new union all by name select *, true as is_old from old_sightings)
+        ), placed as (
+            select *, if(same_count, (0::ubigint, position::bigint), (fingerprint, turn)) as place from numbered
+        )
+        select old.* replace (new.position as position) from placed old join placed new using (place)
+        where old.is_old and new.is_old is null
+        """,
+        this,
+    )
+    connection.execute(
+        "update _store.sightings s set measurement_key = old.measurement_key from restored old "
+        "where s.seen_in = $id and s.position = old.position",
+        this,
+    )
+    connection.execute(
+        "merge into _store.measurements m using restored old on m.source_id = $id and m.position = old.position "
+        f"when matched and is_counted then update set {_OLD_LABELS} when matched then delete",
+        this,
+    )
+
+
+def _restore_runs(connection: Connection, source_id: int) -> None:
+    [(before, now)] = connection.execute(
+        "select (select count(*) from old_runs), count(*) from _store.runs where source_id = ?", [source_id]
+    ).fetchall()
+    if before != now:  # later exports refer to a run by its place
+        raise InputError(f"now gives {now:,} runs, not {before:,}. `calib forget {source_id}`, and name the file.")
+    connection.execute(
+        f"update _store.runs r set run_key = old.run_key, {_OLD_LABELS} from old_runs old "
+        "where r.source_id = ? and r.position = old.position",
+        [source_id],
+    )
+
+
+def exclude_future(connection: Connection, first_id: int, last_id: int) -> dict[int, datetime]:
+    """Exclude the measurements that a file or path dates after their ingestion, and return each source's latest date.
+
+    Such rows, runs too, take the source's last possible date, since one wrong year would make all else look overdue.
+    """
+    connection.execute(
+        """
+        create or replace temp table future as
+        select source_id, max(dates.measured_at) as latest, any_value(ingested_at + $tolerance) as horizon,
+               max(dates.measured_at) filter (dates.measured_at <= ingested_at + $tolerance) as possible,
+               any_value(ingested_at) as ingested
+        from (
+            select source_id, measured_at from _store.measurements
+            union all select source_id, measured_at from _store.runs
+            union all select source_id, measured_at from _store.sources
+        ) dates join _store.sources using (source_id)
+        where dates.source_id between $first and $last and dated_by <> 'option' group by all having latest > horizon
+        """,
+        {"first": first_id, "last": last_id, "tolerance": CLOCK_TOLERANCE},
+    )
+    found = dict(connection.execute("select source_id, latest from future").fetchall())
+    marks = {
+        "measurements": f", excluded = coalesce(excluded, '{FUTURE}')",
+        "runs": "",
+        "sources": ", dated_by = if(possible is null, 'ingestion', dated_by)",
+    }
+    for table, mark in marks.items() if found else ():
+        connection.execute(
+            f"update _store.{table} t set measured_at = coalesce(possible, ingested){mark} from future "
+            "where t.source_id = future.source_id and measured_at > horizon"
+        )
+    return found
+
+
+def add_message(connection: Connection, source_id: int, message: str) -> None:
+    """Add to what is said of a source."""
+    connection.execute(
+        "update _store.sources set message = concat_ws(' ', message, ?) where source_id = ?", [message, source_id]
+    )
 
 
 def relabel(connection: Connection, source_id: int, labels: Mapping[str, Any]) -> bool:
@@ -117,23 +234,39 @@ def relabel(connection: Connection, source_id: int, labels: Mapping[str, Any]) -
         changed += count
     if "measured_at" in labels:
         connection.execute("update _store.sources set dated_by = 'option' where source_id = ?", [source_id])
+        connection.execute(
+            "update _store.measurements set excluded = null where source_id = ? and excluded = ?", [source_id, FUTURE]
+        )
     return changed > 0
 
 
-def forget(connection: Connection, source_ids: Sequence[int]) -> None:
-    """Remove sources, and remember not to ingest them again unless they are named."""
+def forget(connection: Connection, source_ids: list[int]) -> pl.DataFrame:
+    """Remove sources, and remember not to ingest them again unless they are named.
+
+    Returns each `heir`, a source that holds some of their measurements too, and the `rows` that now count in it.
+    """
+    heirs = sightings.hand_over(connection, source_ids)
     connection.execute(
         "insert into _store.forgotten select source_id, digest, path from _store.sources "
         "where source_id in (select unnest(?))",
-        [list(source_ids)],
+        [source_ids],
     )
+    _delete(connection, source_ids)
+    return heirs
+
+
+def discard(connection: Connection, source_ids: list[int]) -> None:
+    """Remove sources that add nothing to the others, and keep no trace of them."""
+    connection.execute("delete from _store.sightings where seen_in in (select unnest(?))", [source_ids])
     _delete(connection, source_ids)
 
 
-def _delete(connection: Connection, source_ids: Iterable[int]) -> None:
+def _delete(connection: Connection, source_ids: Iterable[int], but: str = "") -> None:
     tables = connection.execute(
         "select table_name from duckdb_tables() join duckdb_columns() using (database_name, schema_name, table_name) "
-        "where database_name = current_database() and schema_name = '_store' and column_name = 'source_id'"
+        "where database_name = current_database() and schema_name = '_store' and column_name = 'source_id' "
+        "and table_name <> ?",
+        [but],
     ).fetchall()
     for (table,) in tables:
         connection.execute(f"delete from _store.{table} where source_id in (select unnest(?))", [list(source_ids)])

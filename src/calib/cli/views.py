@@ -7,7 +7,7 @@ import polars as pl
 
 from calib.cli.output import COLUMN_GAP, cell, table_width
 
-MOST_URGENT_FIRST = ("refused", "added", "relabelled", "skipped", "unchanged")
+MOST_URGENT_FIRST = ("refused", "added", "relabelled", "reread", "skipped", "unchanged")
 MOST_IDS = 10
 MIN_PATH_WIDTH = 24
 

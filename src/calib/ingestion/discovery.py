@@ -2,11 +2,17 @@
 
 import os
 import stat
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 
+from calib.ingest.archives import unpack
 from calib.settings import SETTINGS_NAME
+
+LOT_BYTES = 1 << 30  # archives are unpacked until they take this much, and then read
+HIDDEN = "hidden. Name it to have it read."
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +24,7 @@ class Found:
     stamp: str = ""
     skip: str | None = None  # why it is not data
     fault: str | None = None  # why it can't be read
+    unpacked_at: Path | None = None  # for a member of an archive
 
     @property
     def text(self) -> str:
@@ -36,6 +43,31 @@ def discover(roots: Iterable[Path], warehouse: Path, outputs: Iterable[Path] = (
     return list(found.values())
 
 
+def members_of(archives: Iterable[Found], scratch: Path) -> Iterator[list[tuple[Found, list[Found], str | None]]]:
+    """Each archive with its members, and why some are missing. They come in lots, and last until the next lot."""
+    waiting = deque(archives)
+    while waiting:
+        lot, lot_bytes = [], 0
+        with TemporaryDirectory(dir=scratch) as folder:
+            while waiting and lot_bytes < LOT_BYTES:
+                archive = waiting.popleft()
+                unpacked = unpack(archive.path, Path(folder))
+                members = [_member(archive, *each) for each in sorted(unpacked.members.items())]
+                lot.append((archive, [each for each in members if each.path.name != SETTINGS_NAME], unpacked.fault))
+                lot_bytes += unpacked.size_bytes
+            yield lot
+
+
+def _member(archive: Found, name: PurePosixPath, file: Path | None) -> Found:
+    skip = HIDDEN if any(part.startswith(".") for part in name.parts) else None if file else "not a regular file."
+    return Found(archive.path / name, False, archive.stamp, skip, unpacked_at=file)
+
+
+def file_holding(path: str) -> Path | None:
+    """The file at a stored path, or the archive that the path leads into."""
+    return next((each for each in (Path(path), *Path(path).parents) if os.path.isfile(each)), None)  # noqa: PTH113
+
+
 class _Walk:
     def __init__(self, warehouse: Path, outputs: set[Path]) -> None:
         self._warehouse = warehouse
@@ -49,7 +81,7 @@ class _Walk:
         try:
             status = path.stat()
             if not named and path.name.startswith("."):
-                yield Found(path, named, skip="hidden. Name it to have it read.")
+                yield Found(path, named, skip=HIDDEN)
             elif stat.S_ISDIR(status.st_mode):
                 yield from self._visit_folder(path, status)
             elif stat.S_ISREG(status.st_mode):

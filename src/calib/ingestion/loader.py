@@ -1,28 +1,26 @@
 """One run of ingestion. Files are read outside the warehouse's lock, and stored in short visits to it."""
 
 import os
-import re
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
-from calib.ingest.labels import Labels
-from calib.ingest.reading import ReadOptions
+from calib.ingest.content import COMPRESSED_SUFFIXES
 from calib.ingest.source import SourceContext
-from calib.ingestion.discovery import Found
+from calib.ingestion.discovery import Found, file_holding, members_of
 from calib.ingestion.outcome import FileOutcome, Status
-from calib.ingestion.rules import Rules
-from calib.ingestion.task import ReadResult, ReadTask
-from calib.version import __version__
+from calib.ingestion.rules import Rules, overlaid, spelt_out, stored_options
+from calib.ingestion.storing import Landing, Pending, store_batch
+from calib.ingestion.task import ReadFiles, ReadResult, ReadTask
 from calib.warehouse.devices import Catalogue
 from calib.warehouse.store import files, sources
-from calib.warehouse.store.database import Connection, Database, transaction
+from calib.warehouse.store.database import Database, transaction
 from calib.warehouse.store.files import FileRecord
 from calib.warehouse.store.scratch import scratch_folder
 from calib.warehouse.store.sources import StoredSource
@@ -32,36 +30,25 @@ BATCH_FILES = 500
 BATCH_BYTES = 64 << 20
 BATCH_S = 5.0
 
-_ARCHIVED = re.compile(r"(?:[.-][\d-]+)?(?:\.gz)?$")  # what gzip and log rotation add to a name
-
 FORGOTTEN = "forgotten earlier. Name the file itself to ingest it again."
-
-
-@dataclass(frozen=True, slots=True)
-class Pending:
-    """A file, with the labels and options that apply to it."""
-
-    found: Found
-    labels: Labels
-    options: ReadOptions
-
-    @property
-    def tried_with(self) -> str:
-        """All that could make a second reading differ from the first."""
-        return f"{__version__} {self.options!r}"
+OVERTAKEN = "its source was replaced or forgotten during this run. The next run looks at it again."
 
 
 class Loader:
-    """Brings a list of files into a warehouse."""
+    """Brings a list of files into a warehouse, using `read` for those that must be opened."""
 
-    def __init__(self, database: Database, rules: Rules, catalogue: Catalogue, *, relabel: bool) -> None:
+    def __init__(
+        self, database: Database, rules: Rules, catalogue: Catalogue, read: ReadFiles, *, relabel: bool
+    ) -> None:
         self._database = database
         self._rules = rules
         self._catalogue = catalogue
+        self._read = read
         self._relabel = relabel
         self._now = datetime.now(UTC).replace(tzinfo=None)
         self._outcomes: dict[Path, FileOutcome] = {}
-        self._to_relabel: list[tuple[Pending, StoredSource]] = []
+        self._members: dict[Path, list[Path]] = {}  # of each archive
+        self._to_relabel: dict[Path, tuple[Pending, StoredSource]] = {}
         # Nothing here may start Polars' threads, or the workers can't be forked.
         self._records: dict[str, FileRecord] = {}
         self._stored: dict[str, StoredSource] = {}
@@ -71,20 +58,26 @@ class Loader:
                 self._records = files.by_path(connection)
                 self._stored = sources.by_digest(connection)
                 self._forgotten = sources.forgotten_digests(connection)
+        self._paths_by_stamp = defaultdict(list)  # a member has the stamp of its archive
+        for record in self._records.values():
+            self._paths_by_stamp[record.stamp].append(record.path)
 
-    def load(
-        self, found: Sequence[Found], read: Callable[[Sequence[ReadTask]], Generator[ReadResult]]
-    ) -> list[FileOutcome]:
-        """Store what is new among the files, using `read` for those that must be opened."""
-        unread = [file for file in (Pending(each, *self._rules(each.path)) for each in found) if not self._recall(file)]
-        if unread:
+    def load(self, found: Sequence[Found]) -> list[FileOutcome]:
+        """Store what is new among the files. An archive gives way to its members, unless it is at fault."""
+        if unread := self._unread(found):
             with scratch_folder(self._database.path) as scratch:
-                answers = read([self._request(file, scratch) for file in unread])
-                with closing(answers):
-                    for batch in _batches(zip(unread, answers, strict=True)):
-                        self._store(batch)
+                for lot in members_of(self._load(unread, scratch), scratch):
+                    self._load(self._unread(member for _, members, _ in lot for member in members), scratch)
+                    self._close_archives(lot)
         self._finish()
-        return [self._outcomes[file.path] for file in found]
+        paths = (path for file in found for path in (*self._members.get(file.path, ()), file.path))
+        return [self._outcomes[path] for path in paths if path in self._outcomes]
+
+    def _pending(self, found: Found) -> Pending:
+        return Pending(found, *self._rules(found.path))
+
+    def _unread(self, found: Iterable[Found]) -> list[Pending]:
+        return [file for file in map(self._pending, found) if not self._recall(file)]
 
     def _recall(self, file: Pending) -> bool:
         """Settle a file without opening it, if that can be done."""
@@ -95,50 +88,62 @@ class Loader:
             self._fail(file, "refused", found.fault)
         elif record is None or record.stamp != found.stamp:
             return False
+        elif record.status == "unpacked":
+            inside = [Path(path) for path in self._paths_by_stamp[found.stamp] if path.startswith(f"{found.text}/")]
+            self._members[found.path] = sorted(inside)
+            return not self._unread(Found(path, False, found.stamp) for path in inside)
         elif record.status != "stored":
             if record.tried_with != file.tried_with:
                 return False
             self._fail(file, record.status, record.message)
         elif record.digest in self._stored:
-            self._keep(file, self._stored[record.digest], record.tried_with)
+            self._keep(file, self._stored[record.digest], record.message)
         elif record.digest in self._forgotten and not found.named:
             self._fail(file, "skipped", FORGOTTEN)
         else:
             return False
         return True
 
+    def _load(self, unread: Sequence[Pending], scratch: Path) -> list[Found]:
+        """Read and store some files, and return those that turn out to be archives."""
+        archives = []
+        with closing(self._read([self._request(file, scratch) for file in unread])) as answers:
+            for batch in _batches(zip(unread, answers, strict=True)):
+                archives += [file.found for file, answer in batch if answer.is_archive]
+                if read := [(file, answer) for file, answer in batch if not answer.is_archive]:
+                    self._store(read)
+        return archives
+
     def _request(self, file: Pending, scratch: Path) -> ReadTask:
         context = SourceContext(
             labels=file.labels, device=file.options.device, catalogue=self._catalogue, ingested_at=self._now
         )
+        # A file that was only touched or compressed is much quicker to hash than to read.
+        paths = {file.found.text.removesuffix(suffix) for suffix in ("", *COMPRESSED_SUFFIXES)}
+        digests = (self._records[path].digest or "" for path in paths if path in self._records)
         return ReadTask(
             path=file.found.path,
+            unpacked_at=file.found.unpacked_at,
             options=file.options,
             context=context,
             scratch=scratch,
-            earlier=self._earlier(file),
+            known_digests=tuple(digest for digest in digests if digest in self._stored),
         )
 
-    def _earlier(self, file: Pending) -> tuple[StoredSource, ...]:
-        """The sources that this path held before, or the path from which the file was gzipped or rotated."""
-        path = file.found.text
-        paths = dict.fromkeys((path, path.removesuffix(".gz"), _ARCHIVED.sub("", path)))
-        digests = (self._records[each].digest or "" for each in paths if each in self._records)
-        return tuple(self._stored[digest] for digest in digests if digest in self._stored)
-
-    def _keep(self, file: Pending, source: StoredSource, read_with: str | None = None) -> None:
-        """Settle a file whose content is stored already."""
-        notes = [] if source.path == file.found.text else [f"the same content as {source.path}."]
+    def _keep(self, file: Pending, source: StoredSource, note: str | None) -> None:
+        """Settle a file whose measurements are stored already."""
+        notes = [note] if note else [] if source.path == file.found.text else [f"the same content as {source.path}."]
         labels = file.labels.given()
         if self._relabel and labels:
-            self._to_relabel.append((file, source))
+            self._to_relabel[file.found.path] = file, source
         elif any(
             labels.get(name, stored) != stored
             for name, stored in (("cluster", source.cluster), ("framework", source.framework))
         ):
             notes.append("keeps its labels; --relabel changes them.")
-        if read_with and file.options != ReadOptions() and not read_with.endswith(repr(file.options)):
-            notes.append(f"was read with other options; to apply these, `calib forget {source.source_id}` and name it.")
+        read_with = stored_options(source.read_options)
+        if spelt_out(overlaid(read_with, file.options)) != spelt_out(read_with):
+            notes.append("was read with other options; pass these with --reread to apply them.")
         self._outcomes[file.found.path] = FileOutcome(
             file.found.text, "unchanged", " ".join(notes) or None, source.kind, source.source_id
         )
@@ -152,68 +157,66 @@ class Loader:
     def _store(self, batch: Sequence[tuple[Pending, ReadResult]]) -> None:
         self._database.create()
         with self._database.writing() as connection, transaction(connection):
-            self._store_sources(connection, batch)
-            files.remember(connection, [self._record(file, answer) for file, answer in batch], self._now)
+            landings = store_batch(connection, batch, self._forgotten)
+            records = [self._settle(*read, landing) for read, landing in zip(batch, landings, strict=True)]
+            files.remember(connection, records, self._now)
         for _, answer in batch:
-            for rows in answer.source.tables.values() if answer.source else ():
-                if isinstance(rows, Path):
-                    rows.unlink()
+            answer.remove_spills()
 
-    def _store_sources(self, connection: Connection, batch: Sequence[tuple[Pending, ReadResult]]) -> None:
-        # Another process may have stored some of them since this run began.
-        present = sources.by_digest(connection, [answer.digest for _, answer in batch if answer.digest])
-        first_id, tables, superseded = sources.next_id(connection), [], []
-        rows: list[dict[str, Any]] = []
-        for file, answer in batch:
-            if answer.digest in present:
-                self._keep(file, present[answer.digest])
-            elif answer.digest in self._forgotten and not file.found.named:
-                self._fail(file, "skipped", FORGOTTEN)
-            elif answer.source is None:
-                self._fail(file, answer.failure or "skipped", answer.message or FORGOTTEN, answer.fault)
-            else:
-                row = {**answer.source.row, "source_id": first_id + len(rows), "path": file.found.text}
-                rows.append(row)
-                tables.append(answer.source.tables)
-                present[row["digest"]] = new = StoredSource._make(map(row.get, StoredSource._fields))
-                self._outcomes[file.found.path] = FileOutcome(
-                    new.path, "added", row["message"], new.kind, new.source_id
+    def _settle(self, file: Pending, answer: ReadResult, landing: Landing | None) -> FileRecord:
+        """Note a file's outcome, and return the record that spares opening it again."""
+        found = file.found
+        if landing is None and answer.failure is None:
+            answer = ReadResult(failure="skipped", message=OVERTAKEN, worth_retrying=True)
+        if landing is None:
+            status = answer.failure or "refused"
+            self._fail(file, status, answer.message, answer.fault)
+            tried_with = None if answer.worth_retrying else file.tried_with
+            return FileRecord(found.text, found.stamp, status, None, answer.message, tried_with)
+        if landing.source is None:
+            self._fail(file, "skipped", FORGOTTEN)
+        elif landing.is_new:
+            self._outcomes[found.path] = landing.added(file)
+        else:
+            self._keep(file, landing.source, landing.message)
+        note = landing.message if landing.digest != answer.digest else None
+        return FileRecord(found.text, found.stamp, "stored", landing.digest, note, file.tried_with)
+
+    def _close_archives(self, lot: Iterable[tuple[Found, list[Found], str | None]]) -> None:
+        """An archive is recorded after its members, so that a run that is stopped in between unpacks it again."""
+        records = []
+        for archive, members, fault in lot:
+            self._members[archive.path] = [member.path for member in members]
+            if fault or all(member.skip for member in members):
+                failure = ReadResult(
+                    failure="refused" if fault else "skipped",
+                    message=fault or "an archive with no file to read.",
+                    worth_retrying=bool(fault),
                 )
-            # Also if a copy of the longer file was met first.
-            outcome = self._outcomes[file.found.path]
-            if answer.continued and outcome.source_id is not None:
-                superseded.append((answer.continued, outcome.source_id))
-                notes = (outcome.message, f"has grown, and replaces source {answer.continued.source_id}.")
-                self._outcomes[file.found.path] = replace(outcome, message=" ".join(filter(None, notes)))
-        if rows:
-            sources.add(connection, rows, tables)
-        for earlier, new_id in superseded:
-            sources.supersede(connection, earlier, new_id)
-
-    def _record(self, file: Pending, answer: ReadResult) -> FileRecord:
-        found, outcome = file.found, self._outcomes[file.found.path]
-        if answer.failure is None or outcome.source_id is not None:
-            return FileRecord(found.text, found.stamp, "stored", answer.digest, None, file.tried_with)
-        # A log caught in the middle of a write is still the successor of what the path held before.
-        earlier = self._earlier(file)
-        tried_with = None if answer.worth_retrying else file.tried_with
-        return FileRecord(
-            found.text, found.stamp, answer.failure, earlier[0].digest if earlier else None, answer.message, tried_with
-        )
+                records.append(self._settle(self._pending(archive), failure, None))
+            else:
+                records.append(FileRecord(archive.text, archive.stamp, "unpacked"))
+        self._database.create()
+        with self._database.writing() as connection, transaction(connection):
+            files.remember(connection, records, self._now)
 
     def _finish(self) -> None:
         """Relabel, and drop the refusals of files that are gone."""
         self._database.create()
-        gone = [
-            path for path, record in self._records.items() if record.status != "stored" and not os.path.lexists(path)
-        ]
+        gone = [path for path, record in self._records.items() if record.status != "stored" and self._is_gone(record)]
         if not (gone or self._to_relabel):
             return
         with self._database.writing() as connection, transaction(connection):
             files.drop(connection, gone)
-            for file, source in self._to_relabel:
+            for path, (file, source) in self._to_relabel.items():
                 if sources.relabel(connection, source.source_id, file.labels.given()):
-                    self._outcomes[file.found.path] = replace(self._outcomes[file.found.path], status="relabelled")
+                    self._outcomes[path] = replace(self._outcomes[path], status="relabelled")
+
+    def _is_gone(self, record: FileRecord) -> bool:
+        if os.path.lexists(record.path):
+            return False
+        archive = file_holding(record.path)
+        return archive is None or (archive in self._members and Path(record.path) not in self._outcomes)
 
 
 def _batches(results: Iterable[tuple[Pending, ReadResult]]) -> Iterator[list[tuple[Pending, ReadResult]]]:

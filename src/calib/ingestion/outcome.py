@@ -6,7 +6,7 @@ from typing import Literal
 
 import polars as pl
 
-Status = Literal["added", "unchanged", "relabelled", "skipped", "refused"]
+Status = Literal["added", "unchanged", "relabelled", "reread", "skipped", "refused"]
 
 COLUMNS = {"path": pl.String, "kind": pl.String, "status": pl.String, "message": pl.String, "source_id": pl.Int32}
 
@@ -22,6 +22,7 @@ class FileOutcome:
     source_id: int | None = None
     repeated: bool = False  # a refusal that an earlier run has reported
     fault: str | None = None  # the traceback, if the refusal is calib's own fault
+    warning: str | None = None  # the part of the message that an unattended job should show
 
     @property
     def is_new_refusal(self) -> bool:

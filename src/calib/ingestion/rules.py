@@ -1,9 +1,11 @@
 """The labels and reading options of each file: the command's, over those of the `calib.toml` rules that match it."""
 
+import ast
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date, datetime
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
@@ -18,6 +20,8 @@ from calib.warehouse.errors import CalibError, InputError
 from calib.warehouse.operations import COLLECTIVES, canonical_op
 
 Layer = TypeVar("Layer", Labels, ReadOptions)
+
+_STORED_OPTIONS = ("device", "collective", "renames", "constants", "decimal", "date_order")
 
 
 def interpret(options: IngestOptions, origin: str = "") -> tuple[Labels, ReadOptions]:
@@ -54,14 +58,19 @@ class Rules:
     """Answers, for any path, how to read and label it. A later rule outranks an earlier one."""
 
     def __init__(self, rules: Sequence[PathRule], labels: Labels, options: ReadOptions) -> None:
+        self._given = options
         self._layers = [(rule.path, *_layer(rule)) for rule in rules] + [("*", labels, options)]
 
     def __call__(self, path: Path) -> tuple[Labels, ReadOptions]:
         labels, options = Labels(), ReadOptions()
         for pattern, its_labels, its_options in self._layers:
             if _matches(path, pattern):
-                labels, options = _overlaid(labels, its_labels), _overlaid(options, its_options)
+                labels, options = overlaid(labels, its_labels), overlaid(options, its_options)
         return labels, options
+
+    def for_rereading(self, path: Path, read_with: str | None) -> ReadOptions:
+        """The options that a source was read with rank between the rules and the command's."""
+        return overlaid(overlaid(self(path)[1], stored_options(read_with)), self._given)
 
 
 def _layer(rule: PathRule) -> tuple[Labels, ReadOptions]:
@@ -76,10 +85,23 @@ def _matches(path: Path, pattern: str) -> bool:
     return fnmatchcase(path.as_posix(), anchored) or fnmatchcase(path.as_posix(), f"{anchored}/*")
 
 
-def _overlaid(under: Layer, over: Layer) -> Layer:
+def overlaid(under: Layer, over: Layer) -> Layer:
+    """One set of labels or options, with those that another sets in their place."""
     changes: dict[str, Any] = {
         name: {**getattr(under, name), **value} if isinstance(value, dict) else value
         for name, value in vars(over).items()
         if value
     }
     return replace(under, **changes) if changes else under
+
+
+def spelt_out(options: ReadOptions) -> str:
+    """The user's options as they are stored, which is as format 1 stored them."""
+    return f"ReadOptions({', '.join(f'{name}={getattr(options, name)!r}' for name in _STORED_OPTIONS)})"
+
+
+@cache
+def stored_options(text: str | None) -> ReadOptions:
+    """The inverse of `spelt_out`. The text may start with a release's number."""
+    call = cast(ast.Call, ast.parse(text[text.index("ReadOptions(") :] if text else "none()", mode="eval").body)
+    return ReadOptions(**{str(each.arg): ast.literal_eval(each.value) for each in call.keywords})

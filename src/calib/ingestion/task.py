@@ -1,12 +1,15 @@
 """What a worker does with one file."""
 
+import errno
 import traceback
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from calib.ingest.content import Content, digest_of
+from calib.ingest.archives import is_archive
+from calib.ingest.content import Content
 from calib.ingest.formats import read_content
 from calib.ingest.reading import ReadOptions
 from calib.ingest.source import Source, SourceContext, settle
@@ -19,28 +22,39 @@ class ReadTask:
     """A file to read."""
 
     path: Path
+    unpacked_at: Path | None
     options: ReadOptions
     context: SourceContext
     scratch: Path
-    earlier: tuple[StoredSource, ...]  # what this file may have been before
+    known_digests: tuple[str, ...] = ()  # stored content that this file may be, which isn't worth reading
+    stored: StoredSource | None = None  # the source to read again; any other content isn't worth reading
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadResult:
-    """A source, or the reason why there is none. With neither, the content is one of `ReadTask.earlier`."""
+    """A source, or the reason why there is none. With only a digest, the content wasn't worth reading."""
 
     digest: str | None = None
     source: Source | None = None
-    continued: StoredSource | None = None  # the shorter self of a file that has grown
+    is_archive: bool = False
     failure: Literal["skipped", "refused"] | None = None
     message: str | None = None
     worth_retrying: bool = False  # the failure may not lie in the file
     fault: str | None = None  # the traceback of a fault in calib
 
+    def remove_spills(self) -> None:
+        """Delete the tables that waited in scratch."""
+        for rows in self.source.tables.values() if self.source else ():
+            if isinstance(rows, Path):
+                rows.unlink()
+
+
+ReadFiles = Callable[[Sequence[ReadTask]], Generator[ReadResult]]
+
 
 def read_file(request: ReadTask) -> ReadResult:
     """Read one file. Whatever goes wrong, the other files still land."""
-    content = Content(request.path)
+    content = Content(request.path, request.unpacked_at)
     try:
         return _read(content, request)
     except UnknownFormatError as error:
@@ -48,6 +62,8 @@ def read_file(request: ReadTask) -> ReadResult:
     except InputError as error:
         return ReadResult(digest=_digest_if_readable(content), failure="refused", message=str(error))
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return _passing_failure(f"no room for its rows beside the warehouse (a full disk?): {error.strerror}.")
         return _passing_failure(f"can't be read: {error.strerror or error}.")
     except MemoryError:
         return _passing_failure("reading it ran out of memory. Try again with --jobs 1.")
@@ -68,22 +84,17 @@ def _passing_failure(message: str) -> ReadResult:
 
 
 def _read(content: Content, request: ReadTask) -> ReadResult:
-    context = request.context
-    if any(content.identity()[0] == earlier.digest for earlier in request.earlier):
-        return ReadResult(digest=content.identity()[0])
+    if not request.unpacked_at and not request.stored and is_archive(content):
+        return ReadResult(is_archive=True)
+    if request.known_digests or request.stored:
+        digest, _ = content.identity()
+        if digest in request.known_digests or (request.stored and digest != request.stored.digest):
+            return ReadResult(digest=digest)
     reading = read_content(content, request.options, request.scratch)
-    continued = next((old for old in request.earlier if old.kind == reading.kind and _continues(content, old)), None)
-    if continued:
-        inherited = {"cluster": continued.cluster, "framework": continued.framework}
-        context = replace(context, inherited=inherited)
-    source = settle(reading, content, context)
-    return ReadResult(digest=source.row["digest"], source=source, continued=continued)
-
-
-def _continues(content: Content, earlier: StoredSource) -> bool:
-    if earlier.kind == "pytorch_trace":  # which is written once, and may not fit in memory
-        return False
-    return digest_of(memoryview(content.whole)[: earlier.content_bytes]) == earlier.digest
+    if request.stored:
+        reading = replace(reading, version=request.stored.version)
+    source = settle(reading, content, request.context)
+    return ReadResult(digest=source.row["digest"], source=source)
 
 
 def _digest_if_readable(content: Content) -> str | None:

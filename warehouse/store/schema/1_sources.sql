@@ -25,15 +25,15 @@ create table if not exists _store.sources (
     message varchar,
     events_pruned boolean not null default false
 );
-alter table _store.sources add column if not exists read_options varchar;
+alter table _store.sources add column if not exists read_options varchar;  -- as in files.tried_with
 alter table _store.sources add column if not exists revision integer;  -- how often it was read again; null for never
 
 -- The last outcome at each path, so that an unchanged file needn't be opened again.
 create table if not exists _store.files (
     path varchar not null,
     stamp varchar not null,  -- size and times of change
-    status varchar not null,  -- stored, skipped or refused
-    digest varchar,  -- of the last content that was stored from here
+    status varchar not null,  -- stored, skipped, refused or, for an archive, unpacked
+    digest varchar,  -- of the source that holds its measurements
     message varchar,
     tried_with varchar,  -- the release and options that it was read with; null if it is always worth another try
     seen_at timestamp not null
@@ -44,4 +44,4 @@ create table if not exists _store.forgotten (former_id integer not null, digest 
 create or replace view sources as select * exclude (digest, read_options, revision) from _store.sources;
 
 create or replace view refusals as
-select path, status, message, seen_at from _store.files where status <> 'stored';
+select path, status, message, seen_at from _store.files where status in ('skipped', 'refused');

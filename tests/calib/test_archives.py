@@ -1,0 +1,88 @@
+import io
+import tarfile
+import zipfile
+
+import pytest
+
+from calib.ingest import archives
+from calib.ingestion import discovery
+from tests.calib.files import nccl_log, write
+
+LOGS = {"2026-01-05/a.log": nccl_log(3, 10), "2026-01-12/a.log": nccl_log(3, 11)}
+
+
+def tar(files, compression="", links=()):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as archive:
+        for name, content in files.items():
+            data, member = content.encode() if isinstance(content, str) else content, tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+        for name, kind, target in links:
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = kind, target
+            archive.addfile(member)
+    return buffer.getvalue()
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.tgz", tar(LOGS, "gz")), ("a.zip", zipped(LOGS)), ("a.zip", zipped({"inner.tar.xz": tar(LOGS, "xz")}))],
+    ids=["tar", "zip", "nested"],
+)
+def test_an_archive_is_read_as_a_folder_and_not_opened_again(store, data, monkeypatch, name, content):
+    assert store.statuses(write(data / name, content)) == ["added", "added"]
+    assert store.by_day() == {5: 6, 12: 6}
+    monkeypatch.delattr(discovery, "unpack")
+    assert store.statuses(data) == ["unchanged", "unchanged"]
+
+
+def test_no_member_is_written_or_read_outside_scratch(store, data, tmp_path):
+    outside = write(tmp_path / "outside.log", nccl_log(4, 20))
+    files = {"../../escaped.log": nccl_log(), str(tmp_path / "absolute.log"): nccl_log(latency_us=12)}
+    write(data / "a.tar", tar(files, links=[("link.log", tarfile.SYMTYPE, str(outside))]))
+    outcomes = store.ingest(data, jobs=1)
+    assert sorted(outcomes["status"]) == ["added", "added", "skipped"]
+    assert outcomes["path"].str.starts_with(f"{data}/a.tar/").all()
+    assert {path.name for path in tmp_path.rglob("*")} == {"data", "a.tar", "outside.log", "calib.duckdb"}
+
+
+def test_a_hard_link_dates_the_file_that_it_copies(store, data):
+    links = [("2026-01-05/a.log", tarfile.LNKTYPE, "latest.log")]
+    store.statuses(write(data / "a.tar", tar({"latest.log": nccl_log()}, links=links)))
+    assert store.by_day() == {5: 6}
+
+
+@pytest.mark.parametrize("into_second", [100, 600], ids=["in a header", "in a member"])
+def test_a_cut_archive_is_refused_and_its_whole_members_land(store, data, into_second):
+    write(data / "a.tar", tar(LOGS)[: tar(LOGS).index(b"2026-01-12") + into_second])
+    outcomes = store.ingest(data, jobs=1)
+    assert outcomes["status"].to_list() == ["added", "refused"]
+    assert "cut short" in outcomes["message"][1]
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_STREAMED_BYTES", 1500), ("MAX_MEMBERS", 1), ("MAX_DEPTH", 1)])
+def test_unpacking_stops_at_the_limits(store, data, monkeypatch, limit, value):
+    monkeypatch.setattr(archives, limit, value)
+    outcomes = store.ingest(write(data / "a.zip", zipped({"b.zip": zipped(LOGS)})), jobs=1)
+    assert "limit" in outcomes.filter(status="refused")["message"].item()
+
+
+def test_a_refused_member_is_tried_again_with_new_options_and_goes_with_its_archive(store, data):
+    table = "op,device,dtype,m,n,k,took\ngemm,h100,bf16,8,8,8,5\n"
+    archive = write(data / "a.zip", zipped({"t.csv": table, "cut.json": '{"traceEvents": [{'}))
+    for _ in range(2):
+        assert store.statuses(data) == ["refused", "refused"]
+    assert store.statuses(data, map={"took": "time_us"}) == ["refused", "added"]
+    assert store.rows("select path from refusals") == [(f"{archive}/cut.json",)]
+    archive.unlink()
+    store.statuses(data)
+    assert store.rows("select path from refusals") == []
