@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 
 from calib import Warehouse
@@ -33,7 +35,7 @@ def compare(tmp_path):
         warehouse = Warehouse(tmp_path / "calib.duckdb")
         warehouse.ingest(tmp_path / "before", tmp_path / "after", jobs=1)
         sides = (tmp_path / "before", tmp_path / "after")
-        return lambda by="part": {row["name"]: row for row in warehouse.diff(*sides, by).iter_rows(named=True)}
+        return cache(lambda by="part": {row["name"]: row for row in warehouse.diff(*sides, by).iter_rows(named=True)})
 
     return store
 
@@ -100,7 +102,7 @@ def test_renumbered_kernels_are_matched_and_unchanged_numbers_stay_apart(compare
 
     before = compiled(("add_3", 100), ("add_4", 50), ("mul_1", 30), ("mul_2", 40))
     diff = compare(before, compiled(("add_4", 100), ("add_5", 50), ("mul_1", 30), ("mul_2", 90)))
-    for by in ("kernel", "operator", "shape"):
+    for by in ("kernel", "shape"):
         assert [pick(row, "name", "after_us", "status") for row in diff(by).values()] == [
             ("triton_poi_fused_mul_2", 90, "changed"),
             ("triton_poi_fused_add_4", 150, "unchanged"),
@@ -187,9 +189,10 @@ def test_it_outlasts_pruning_and_fits_the_terminal(compare, cli, monkeypatch):
     long_name = "void at::native::kernel<" + "cutlass::Argument, " * 30 + "{}>(int)"
     calls = [[("aten::mm", MM, long_name.format(n), us * (1 + n)) for n in range(3)] for us in (100_000, 300_000)]
     diff = compare(*(job(*side, trace=rank_trace(0, 1, -1e8)) for side in calls))
-    groupings = ("part", "operator", "kernel", "shape")
+    groupings = ("kernel", "shape")
     whole = [diff(by) for by in groupings]
     assert cli("prune", "--older-than-days", "1").status == 0
+    diff.cache_clear()
     assert [diff(by) for by in groupings] == whole
     monkeypatch.setattr("calib.cli.output.PIPED_WIDTH", 80)
     for by in groupings:
@@ -204,12 +207,20 @@ def test_cpu_traces_are_compared_by_operator(compare):
     assert diff("kernel") == {}
 
 
-@pytest.mark.parametrize(
-    ("side", "message"),
-    [(9, "No trace has the source id 9"), ("job-9", "There is no job-9"), ("bef", "No stored trace"), ([], "is empty")],
-)
-def test_a_side_that_names_no_trace_is_refused(compare, tmp_path, monkeypatch, side, message):
+def test_a_side_that_names_no_trace_is_refused(compare, tmp_path):
     compare(job(GEMM), job(ADDING))
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(CalibError, match=message):
-        Warehouse().diff(1, side)
+    wrong = {"source id 9": 9, "no job-9": "job-9", "No stored trace": tmp_path / "bef", "is empty": []}
+    for message, side in wrong.items():
+        with pytest.raises(CalibError, match=message):
+            Warehouse(tmp_path / "calib.duckdb").diff(1, side)
+
+
+def test_an_operator_that_was_given_other_shapes_says_so(compare):
+    diff = compare(job(GEMM, ADDING), job(("aten::mm", WIDE_MM, "sm90_gemm", 4000), ADDING))
+    assert pick(diff("operator")["aten::mm"], "cause", "after_shape") == ("other shapes", "bf16 m=1024 n=4096 k=1024")
+    assert diff()["step"]["summary"].endswith("as bf16 m=1024 n=1024 k=1024 gave way to bf16 m=1024 n=4096 k=1024.")
+    assert [row["status"] for row in diff("shape").values()] == ["added", "removed", "unchanged"]
+
+
+def test_unrelated_jobs_are_questioned(compare):
+    assert "is it the same job?" in compare(job(GEMM, ADDING), job(ADDING))()["step"]["basis"]

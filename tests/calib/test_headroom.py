@@ -55,7 +55,7 @@ def test_hints_name_the_known_causes(tmp_path):
         "an older generation's kernel (sm80)": ("aten::mm", mm(), "void Kernel<cutlass_80_gemm>(Params)", 9002),
         "fp32 without TF32": ("aten::mm", mm(dtype="float"), "sm80_xmma_gemm_f32f32_ffma", 22_000),
         "a strided copy": ("aten::copy_", transposed, "elementwise_kernel", 900),
-        "launch-bound: fuse it, or use a graph": ("aten::add", shapes([64], [64]), "add", 3),
+        "launch-bound (fuse it, or use a graph)": ("aten::add", shapes([64], [64]), "add", 3),
         None: ("aten::mm", mm(m=8191), "sm90_gemm", 9003),  # no matrix has m as its leading dimension
     }
     rows = stored(tmp_path, *cases.values()).steps("shape")
@@ -68,11 +68,16 @@ def test_what_is_fast_has_nothing_to_recover_and_what_is_unknown_has_null(tmp_pa
     assert rows.select("time_us", "recoverable_us").rows() == [(1200, 0), (900, None), (800, None)]
 
 
+def test_a_call_too_fast_for_its_shape_hides_no_headroom(tmp_path):
+    rows = stored(tmp_path, ("aten::mm", mm(), "gemm", 4000), ("aten::mm", mm(), "gemm", 10)).steps("shape")
+    assert rows["recoverable_us"].item() == pytest.approx(4000 - SUSTAINED_US, rel=0.005)
+
+
 @pytest.mark.parametrize(("device", "known"), [("AMD Instinct MI300X", True), ("Prototype 9", False)])
 def test_a_device_with_no_sustained_rate_needs_a_datasheet(tmp_path, cli, device, known):
     row = stored(tmp_path, ("aten::mm", mm(), "gemm", 9000), device=device).steps("shape").row(0, named=True)
     assert (row["recoverable_us"] is not None, "other devices" in (row["basis"] or "")) == (known, known)
-    assert ("is known to be" not in cli("steps", "--by", "shape").out) == known
+    assert ("no datasheet" not in cli("steps", "--by", "shape").out) == known
 
 
 def test_kernels_have_whole_names_in_json_and_distinct_ones_in_the_table(tmp_path, cli):

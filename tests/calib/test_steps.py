@@ -166,9 +166,13 @@ def test_a_calibration_puts_predicted_beside_measured(tmp_path, cli):
 
 
 def test_coverage_says_how_to_record_a_better_trace(tmp_path):
-    trace = Trace().call("aten::mm", 10, 24, MM).call("aten::mm", 30, 75).kernel(5, 1, 999)
+    trace = Trace().call("aten::mm", 30, 75).kernel(5, 25, 999)
     rows = coverage(ingest(tmp_path, trace, Trace().call("aten::mm", 10, 5, MM))._context).rows()
-    assert rows == [(1, 24, "75% of the time has no shapes: pass record_shapes=True to the profiler."), (2, 100, None)]
+    advice = (
+        "75% of the time has no shapes: pass record_shapes=True to the profiler. "
+        "25% of the time is in kernels queued before recording began: synchronise the device just before it starts."
+    )
+    assert rows == [(1, 0, advice), (2, 100, None)]
 
 
 def test_events_have_the_base_time_added(tmp_path):

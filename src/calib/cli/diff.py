@@ -46,9 +46,8 @@ def diff(
 
     warehouse, shown = Warehouse(db), None if show_all else SHOWN_ROWS
     rows = warehouse.diff(before, after, by.value)
-    if format is Format.TABLE:
-        parts = rows if by is By.PART else warehouse.diff(before, after)
-        for paragraph in parts.filter(name="step").select("summary", "basis").row(0):
+    if format is Format.TABLE and len(rows):
+        for paragraph in rows.select("summary", "basis").drop_nulls().row(0):
             print_paragraph(paragraph)
     emit(rows, format, view=partial(_view, by=by, shown=shown), limit=shown)
     if format is Format.TABLE and by in (By.OPERATOR, By.SHAPE):

@@ -151,8 +151,7 @@ def headroom_sentence(rows: pl.DataFrame) -> str:
     total_us, gain_us = float(rows["time_us"].sum()), float(rows["recoverable_us"].sum())
     opening = f"Of {duration(total_us)} of traced work{f' in {traces:,} traces' if traces > 1 else ''}"
     if not gain_us:
-        known = "none is known to be" if rows["recoverable_us"].null_count() else "none is"
-        return f"{opening}, {known} recoverable. Headroom needs recorded shapes, kernels and a device with a datasheet."
+        return f"{opening}, {_why_no_gain(rows)}."
     name = (
         pl.col("name") if "name" in rows.columns else readable(pl.concat_str("operator", shape_text(), separator=" "))
     )
@@ -166,3 +165,13 @@ def headroom_sentence(rows: pl.DataFrame) -> str:
         f"{opening}, up to {duration(gain_us)} ({gain_us / total_us:.0%}) is recoverable. "
         f"The most, {duration(top['recoverable_us'])}, is in {place}{cause}.{unknown}"
     )
+
+
+def _why_no_gain(rows: pl.DataFrame) -> str:
+    if rows["recoverable_us"].count():
+        return "none is known to be recoverable"
+    if "kind" in rows.columns:
+        return f"the costliest kernel takes {duration(rows.select(_time_us.max()).item())}"
+    if not rows["op"].count():
+        return "none has a shape, so its headroom is unknown: pass record_shapes=True to the profiler"
+    return "nothing is known of the headroom: there is no datasheet for the device, or no size for the calls"

@@ -14,6 +14,7 @@ from calib.timeline.diff import Side, diff_kernels, diff_operators, diff_parts, 
 from calib.timeline.diff_summary import caveats, summarise
 from calib.warehouse.errors import CalibError
 from calib.warehouse.store import breakdown, traces
+from calib.warehouse.store.database import Connection
 from calib.warehouse.store.traces import Selection
 
 Traces = int | PathLike | Iterable[int | PathLike]
@@ -25,37 +26,34 @@ def diff(
     """What takes longer in a step, or less long, and whether that is beyond the noise."""
     if by not in ("part", "operator", "kernel", "shape"):
         raise CalibError(f"Can't compare by {by!r}. Choose part, operator, kernel or shape.")
-    files = context.read(breakdown.trace_files)
-    ids = [_source_ids(files, side) for side in (before, after)]
-    if by == "kernel":
-        context.read(traces.require_kernels, ids[0] + ids[1], totals=True)
-    old, new = (load_side(context, side) for side in ids)
-    match by:
-        case "part":
-            texts = {"summary": summarise(old, new), "basis": " ".join(caveats(old, new))}
-            return diff_parts(old, new).with_columns(
-                pl.when(name="step").then(pl.lit(text)).alias(column) for column, text in texts.items()
-            )
-        case "operator":
-            return diff_operators(old, new)
-        case "kernel":
-            return diff_kernels(old, new)
-    if context.read(traces.without_kernels, ids[0] + ids[1]):
-        return diff_shapes(old, new)
-    kernels = [context.read(breakdown.kernels_by_shape, Selection(side), by_step=True) for side in ids]
-    return diff_shapes(old, new, (kernels[0], kernels[1]))
+    with context.database.reading() as connection:
+        files = breakdown.trace_files(connection)
+        ids = [_source_ids(files, side) for side in (before, after)]
+        old, new = (_read_side(connection, side) for side in ids)
+        if by == "kernel":
+            traces.require_kernels(connection, ids[0] + ids[1], totals=True)
+        kernels = None
+        if by == "shape" and not traces.without_kernels(connection, ids[0] + ids[1]):
+            kernels = [breakdown.kernels_by_shape(connection, Selection(side), by_step=True) for side in ids]
+    compare = {"part": diff_parts, "operator": diff_operators, "kernel": diff_kernels}.get(by)
+    rows = compare(old, new) if compare else diff_shapes(old, new, kernels)
+    texts = {"summary": summarise(old, new), "basis": " ".join(caveats(old, new))}
+    first = pl.col("name") == "step" if by == "part" else pl.int_range(pl.len()) == 0
+    return rows.with_columns(pl.when(first).then(pl.lit(text)).alias(column) for column, text in texts.items())
 
 
 def load_side(context: Context, source_ids: Sequence[int]) -> Side:
     """These traces' steps, kernels and calls."""
+    return context.read(_read_side, source_ids)
+
+
+def _read_side(connection: Connection, source_ids: Sequence[int]) -> Side:
     selection = Selection(source_ids)
-    with context.database.reading() as connection:
-        steps, kernels = traces.step_rows(connection, selection), breakdown.kernel_totals(connection, selection)
-        calls = breakdown.calls(connection, selection, by_step=True)
-        lacking = traces.without_kernels(connection, source_ids, totals=True)
+    steps, kernels = traces.step_rows(connection, selection), breakdown.kernel_totals(connection, selection)
     if steps.is_empty():
         raise CalibError(f"Source {source_ids[0]} has no timed work to compare. `calib sources` says what it holds.")
-    return Side(steps, kernels.clear() if lacking else kernels, calls)
+    lacking = traces.without_kernels(connection, source_ids, totals=True)
+    return Side(steps, kernels.clear() if lacking else kernels, breakdown.calls(connection, selection, by_step=True))
 
 
 def _source_ids(files: pl.DataFrame, side: Traces) -> list[int]:

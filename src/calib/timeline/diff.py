@@ -1,7 +1,9 @@
 """Two sets of traces compared: the step's parts, then its operators, kernels and shapes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import polars as pl
 
@@ -11,8 +13,8 @@ from calib.timeline.kernel_names import kernel_keys
 from calib.warehouse.columns import REAL, TEXT, WHOLE, conform
 
 PARTS = ("step", "compute", "exposed_communication", "idle")
-SWITCHED = "switched kernels"
-SWITCH_SHARE = 0.5  # of a difference, that kernels which ran less or more often must explain between them
+SWITCHED, RESHAPED = "switched kernels", "other shapes"
+SWITCH_SHARE = 0.5  # of a difference, that kernels or shapes which ran less or more often must explain between them
 
 COLUMNS = {
     "name": TEXT,
@@ -23,10 +25,13 @@ COLUMNS = {
     "rank": WHOLE,
 }
 PART_COLUMNS = COLUMNS | {"transfer_delta_us": REAL, "waiting_delta_us": REAL}
-WORK_COLUMNS = COLUMNS | {"calls_delta_us": REAL, "operator": TEXT, "before_kernel": TEXT, "after_kernel": TEXT}
+WORK_COLUMNS = COLUMNS | {"calls_delta_us": REAL}
+WORK_COLUMNS |= dict.fromkeys(("operator", "before_kernel", "after_kernel", "before_shape", "after_shape"), TEXT)
 
 _time_us, _delta_us, _status = pl.col("time_us"), pl.col("delta_us"), pl.col("status")
 _BY_COUNT = pl.col("cause").is_in(["more calls", "fewer calls"])
+_SHAPE = pl.concat_str("dtype", shape_text(), separator=" ", ignore_nulls=True)
+_SHAPE_KEY = _SHAPE.str.replace("^tf32", "fp32")  # TF32 is a choice of kernel for the same call
 
 
 @dataclass(frozen=True)
@@ -84,8 +89,8 @@ def diff_kernels(before: Side, after: Side) -> pl.DataFrame:
     old, new = _keyed(before.within_steps(before.kernels), after.within_steps(after.kernels), "name")
     rows = _compare(before, old, after, new, "name").join(_costliest(old, new, "operator"), on="key")
     by_operator = (frame.drop_nulls("operator").with_columns(key="operator") for frame in (old, new))
-    switches = _switches(before, after, *by_operator).rename({"key": "operator"})
-    switched = _status.is_in(["added", "removed"]) | _BY_COUNT
+    switches = _kernel_switches(before, after, *by_operator).rename({"key": "operator"})
+    switched = (_status.is_in(["added", "removed"]) | _BY_COUNT) & pl.col("kernel_moved_us").is_not_null()
     rows = rows.join(switches, on="operator", how="left")
     return _finished(rows.with_columns(pl.when(switched).then(pl.col("before_kernel", "after_kernel"))), switched)
 
@@ -105,29 +110,36 @@ def diff_operators(before: Side, after: Side) -> pl.DataFrame:
     old, new = _keyed(work[0], work[1], "operator")
     keys = pl.concat([old, new]).select("operator", "key").unique()
     launched = (frame.with_columns(owner).join(keys, on="operator") for frame in kernels)
-    rows = _compare(before, old, after, new, "operator").with_columns(operator="name")
-    return _with_switches(rows, _switches(before, after, *launched))
+    shaped = (frame.with_columns(stem=_SHAPE_KEY, shape=_SHAPE).filter(pl.col("stem") != "") for frame in (old, new))
+    rows = (
+        _compare(before, old, after, new, "operator")
+        .join(_kernel_switches(before, after, *launched), on="key", how="left")
+        .join(_switches(before, after, *shaped, what="shape"), on="key", how="left")
+    )
+    reshaped = _explains("shape") & (_status == "changed")
+    rows = rows.with_columns(
+        pl.when(reshaped).then(pl.col("before_shape", "after_shape")),
+        operator="name",
+        cause=pl.when(reshaped).then(pl.lit(RESHAPED)).otherwise("cause"),
+    )
+    return _finished(rows, _explains("kernel"))
 
 
-def diff_shapes(before: Side, after: Side, kernels: tuple[pl.DataFrame, pl.DataFrame] | None = None) -> pl.DataFrame:
+def diff_shapes(before: Side, after: Side, kernels: Sequence[pl.DataFrame] | None = None) -> pl.DataFrame:
     """Each operator's shapes. `kernels` has each side's totals by shape and kernel `name`, to show switches."""
     operators = pl.concat(_keyed(before.calls, after.calls, "operator")).select("operator", "key").unique()
 
     def named(side: Side, calls: pl.DataFrame) -> pl.DataFrame:
         calls = side.within_steps(calls).join(operators, on="operator")
-        dtype, dimensions = pl.col("dtype"), shape_text()
-        # TF32 is a choice of kernel for the same call, so it is matched with fp32.
-        key = (pl.col("key"), dtype.replace("tf32", "fp32"), dimensions)
-        return calls.with_columns(
-            key=pl.concat_str(key, separator=" ", ignore_nulls=True),
-            shape=pl.concat_str("operator", dtype, dimensions, separator=" ", ignore_nulls=True),
-        )
+        shape = pl.format("{} {}", "operator", _SHAPE).str.strip_chars_end()
+        return calls.with_columns(key=pl.format("{} {}", "key", _SHAPE_KEY), shape=shape)
 
     old, new = named(before, before.calls), named(after, after.calls)
     rows = _compare(before, old, after, new, "shape").join(_costliest(old, new, "operator"), on="key", how="left")
     if kernels is None:
         return _finished(rows, pl.lit(False))
-    return _with_switches(rows, _switches(before, after, named(before, kernels[0]), named(after, kernels[1])))
+    switches = _kernel_switches(before, after, named(before, kernels[0]), named(after, kernels[1]))
+    return _finished(rows.join(switches, on="key", how="left"), _explains("kernel"))
 
 
 def _keyed(before: pl.DataFrame, after: pl.DataFrame, column: str) -> tuple[pl.DataFrame, pl.DataFrame]:
@@ -163,39 +175,39 @@ def _compare(before: Side, old: pl.DataFrame, after: Side, new: pl.DataFrame, na
     return rows.join(_costliest(old, new, name).rename({name: "name"}), on="key")
 
 
-def _switches(before: Side, after: Side, old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
-    """The keys that launch one kernel less often and another more, with those two and the time that moved."""
+def _kernel_switches(before: Side, after: Side, old: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    launched = (frame.filter(pl.col("kind") != "memset") for frame in (old, new))
+    stemmed = (frame.with_columns(kernel="name", stem=kernel_keys(frame["name"])) for frame in launched)
+    return _switches(before, after, *stemmed, what="kernel")
+
+
+def _switches(before: Side, after: Side, *totals: pl.DataFrame, what: Literal["kernel", "shape"]) -> pl.DataFrame:
+    """The keys with fewer calls of one `stem` and more of another: the two names, and the time that the move added."""
     sides = []
-    for label, side, frame in (("before", before, old), ("after", after, new)):
-        frame = frame.filter(pl.col("kind") != "memset")
-        mean = {"calls": pl.col("calls").sum() / len(side.counted), "call_us": _time_us.sum() / pl.col("calls").sum()}
-        grouped = frame.group_by("key", stem=kernel_keys(frame["name"])).agg(kernel=pl.col("name").min(), **mean)
-        sides.append(grouped.rename({column: f"{label}_{column}" for column in ("kernel", *mean)}))
+    for label, side, frame in zip(("before", "after"), (before, after), totals, strict=True):
+        calls = pl.col("calls").sum()
+        means = {what: pl.col(what).min(), "calls": calls / len(side.counted), "call_us": _time_us.sum() / calls}
+        sides.append(frame.group_by("key", "stem").agg(mean.alias(f"{label}_{name}") for name, mean in means.items()))
     both = sides[0].join(sides[1], on=("key", "stem"), how="full", coalesce=True).sort("stem")
     more = pl.col("after_calls").fill_null(0) - pl.col("before_calls").fill_null(0)
-    lost_us = ((-more).clip(lower_bound=0) * pl.col("before_call_us")).fill_null(0)
-    gained_us = (more.clip(lower_bound=0) * pl.col("after_call_us")).fill_null(0)
+    lost, gained = (-more).clip(lower_bound=0), more.clip(lower_bound=0)
+    lost_us, gained_us = (lost * pl.col("before_call_us")).fill_null(0), (gained * pl.col("after_call_us")).fill_null(0)
     moves = both.group_by("key").agg(
-        pl.col("before_kernel").get(lost_us.arg_max()),
-        pl.col("after_kernel").get(gained_us.arg_max()),
-        lost_us=lost_us.sum(),
-        gained_us=gained_us.sum(),
-        lost_calls=(-more).clip(lower_bound=0).sum(),
-        gained_calls=more.clip(lower_bound=0).sum(),
+        pl.col(f"before_{what}").get(lost_us.arg_max()),
+        pl.col(f"after_{what}").get(gained_us.arg_max()),
+        (gained_us - lost_us).sum().alias(f"{what}_moved_us"),
+        # An operator that only ran more often gains many calls, and may lose a few by chance.
+        balanced=(10 * lost.sum() > gained.sum()) & (10 * gained.sum() > lost.sum()),
     )
-    # An operator that only ran more often gains many launches, and may lose a few by chance.
-    calls = ("lost_calls", "gained_calls")
-    return moves.filter(pl.min_horizontal(calls) * 10 > pl.max_horizontal(calls)).sort("key")
+    return moves.filter("balanced").drop("balanced")
 
 
-def _with_switches(rows: pl.DataFrame, switches: pl.DataFrame) -> pl.DataFrame:
-    explained = (pl.col("gained_us") - pl.col("lost_us")) / _delta_us >= SWITCH_SHARE
-    switched = (_status == "unchanged") | (explained & ~_BY_COUNT)
-    return _finished(rows.join(switches, on="key", how="left"), switched)
+def _explains(what: str) -> pl.Expr:
+    """Whether a switch of kernels or shapes is a row's cause, and not something that happened beside it."""
+    moved_us = pl.col(f"{what}_moved_us")
+    return moved_us.is_not_null() & ((_status == "unchanged") | ((moved_us / _delta_us >= SWITCH_SHARE) & ~_BY_COUNT))
 
 
 def _finished(rows: pl.DataFrame, switched: pl.Expr) -> pl.DataFrame:
-    """`switched` is where a switch of kernels, if there was one, is the row's cause."""
-    switched &= pl.col("after_kernel").is_not_null()
-    rows = conform(rows, WORK_COLUMNS).with_columns(cause=pl.when(switched).then(pl.lit(SWITCHED)).otherwise("cause"))
-    return rows.select(*WORK_COLUMNS).sort(-_delta_us.abs(), "name")
+    cause = pl.when(switched).then(pl.lit(SWITCHED)).otherwise("cause")
+    return conform(rows, WORK_COLUMNS).with_columns(cause=cause).select(*WORK_COLUMNS).sort(-_delta_us.abs(), "name")

@@ -5,9 +5,9 @@ from typing import Any
 import polars as pl
 
 from calib.timeline.breakdown import duration
-from calib.timeline.diff import SWITCHED, Side, diff_kernels, diff_operators, diff_parts
+from calib.timeline.diff import RESHAPED, SWITCHED, Side, diff_kernels, diff_operators, diff_parts
 from calib.timeline.differences import ONE_STEP_NOISE
-from calib.timeline.kernel_names import short_names
+from calib.timeline.kernel_names import kernel_keys, short_names
 from calib.warehouse.operations import in_family
 
 ALL_SHARE, MOST_SHARE = 0.9, 0.5
@@ -52,6 +52,8 @@ def caveats(before: Side, after: Side) -> list[str]:
     notes = [f"Compared: {_extent(before)} before, and {_extent(after)} after."]
     if all(side.counted.n_unique("step") == 1 and side.runs == 1 for side in sides.values()):
         notes.append(f"One step shows no spread, so any difference over {ONE_STEP_NOISE:.0%} counts as a change.")
+    if (shared := min(_shared(before, after), _shared(after, before))) < MOST_SHARE:
+        notes.append(f"Only {shared:.0%} of one side's time is in operators that both have: is it the same job?")
     busy_us = pl.col("compute_us") + pl.col("exposed_communication_us")
     for label, side in sides.items():
         inside, everything = (frame.select(busy_us.sum()).item() for frame in (side.counted, side.steps))
@@ -64,6 +66,13 @@ def caveats(before: Side, after: Side) -> list[str]:
         if side.counted["step_time_us"].null_count():
             notes.append(f"With no step markers {label}, its step leaves out copies and the host's time at both ends.")
     return notes
+
+
+def _shared(side: Side, other: Side) -> float:
+    """The share of a side's time that is in operators which the other has too."""
+    known = kernel_keys(side.calls["operator"]).is_in(kernel_keys(other.calls["operator"]).unique().implode())
+    total_us = float(side.calls["time_us"].sum())
+    return float(side.calls.filter(known)["time_us"].sum()) / total_us if total_us else 1.0
 
 
 def _counted(number: int, noun: str) -> str:
@@ -105,9 +114,10 @@ def _reason(part: Row, work: "_Work") -> str:
         if copy := work.largest(share >= MOST_SHARE, kind="copy"):
             return f"That is copying: {copy}"
         old, new = work.launches()
-        if old and (new / old - 1) * (1 if part["delta_us"] > 0 else -1) >= MORE_LAUNCHES:
-            return f"The host launches {new:,.0f} kernels a step, against {old:,.0f}."
-        return f"The device waits {'longer' if part['delta_us'] > 0 else 'less'} for the host."
+        waits = f"The device waits {'longer' if part['delta_us'] > 0 else 'less'} for the host"
+        if old and new and (new / old - 1) * (1 if part["delta_us"] > 0 else -1) >= MORE_LAUNCHES:
+            return f"{waits}, and runs {new:,.0f} kernels a step against {old:,.0f}."
+        return f"{waits}."
     if part["waiting_delta_us"] is None:
         unknown = "Telling transfer from waiting takes the traces of two or more ranks on each side."
         return f"{_largest_change(work.largest(share > 0, kind='communication'))} {unknown}".lstrip()
@@ -162,7 +172,8 @@ class _Work:
         where &= pl.col("kind") == kind if kind else pl.lit(True)
         kernels = self.kernels.filter(where, pl.col("cause").ne_missing(SWITCHED) | (pl.col("kind") == "copy"))
         kernel, operator = (next(rows.iter_rows(named=True), None) for rows in (kernels, self.operators.filter(where)))
-        if kernel and (not operator or abs(kernel["delta_us"]) >= MOST_SHARE * abs(operator["delta_us"])):
+        whole = operator and kernel and operator["after_shape"] and operator["name"] == kernel["operator"]
+        if kernel and not whole and (not operator or abs(kernel["delta_us"]) >= MOST_SHARE * abs(operator["delta_us"])):
             return describe_change(kernel)
         return describe_change(operator) if operator else None
 
@@ -179,8 +190,11 @@ def describe_change(row: Row) -> str:
         return f"{subject} is new, and takes {amount} a step{place}."
     if row["status"] == "removed":
         return f"{subject} is gone, and took {amount} a step{place}."
+    shapes = f"{row['before_shape']} gave way to {row['after_shape']}"
     if row["cause"] == SWITCHED:
-        how = f"having switched from {old} to {new}"
+        how = f"having switched from {old} to {new}" + (f" as {shapes}" if row["after_shape"] else "")
+    elif row["cause"] == RESHAPED:
+        how = f"as {shapes}"
     elif row["cause"] in ("more calls", "fewer calls") or not (row["before_calls"] and row["after_calls"]):
         how = f"in {row['after_calls']:,.4g} calls against {row['before_calls']:,.4g}"
     else:

@@ -45,16 +45,18 @@ def differences(
         means = {f"{side}_us": _time_us.sum() / len(steps), f"{side}_calls": pl.col("calls").sum() / len(steps)}
         rows = rows.join(frame.group_by("key").agg(**means), on="key", how="left", maintain_order="left")
 
-    by_step, by_rank = (
-        [_variance(keys, steps, frame, unit) for steps, frame in zip(samples, totals, strict=True)]
-        for unit in ("moment", "rank")
-    )
-    variances, per_rank = _both_sides(*by_step), _per_rank(samples, totals)
+    def spread(unit: str) -> list[_Variance]:
+        both = zip(samples, totals, strict=True)
+        return _both_sides([_variance(keys, steps, frame, unit) for steps, frame in both if steps.n_unique(unit) > 1])
+
+    variances = spread("moment")
     floor = RUN_NOISE if variances else ONE_STEP_NOISE
-    if per_rank is None:  # other ranks do other work, so they are a sample and not the whole
-        variances += _both_sides(*by_rank)
-    elif not variances:
-        variances = [_variance(keys, samples[0], per_rank, "rank")] if by_rank[0].count > 1 else []
+    ranks = [set(steps["rank"]) for steps in samples]
+    per_rank = _per_rank(samples, totals) if ranks[0] == ranks[1] and len(ranks[0]) > 1 else None
+    if ranks[0] != ranks[1]:  # other ranks do other work, so they are a sample and not the whole
+        variances += spread("rank")
+    elif per_rank is not None and not variances:
+        variances = [_variance(keys, samples[0], per_rank, "rank")]
 
     before_us, after_us = pl.col("before_us").fill_null(0), pl.col("after_us").fill_null(0)
     delta = after_us - before_us
@@ -80,7 +82,7 @@ def differences(
         after_calls=pl.col("after_calls").fill_null(0),
         status=status,
     )
-    if per_rank is None or by_rank[0].count == 1:
+    if per_rank is None:
         return rows.with_columns(rank=pl.lit(None, pl.Int32))
     located = rows.join(_lone_ranks(per_rank), on="key", how="left", maintain_order="left")
     return located.with_columns(rank=pl.when(pl.col("status") != "unchanged").then("rank"))
@@ -100,13 +102,12 @@ def _variance(keys: pl.DataFrame, samples: pl.DataFrame, totals: pl.DataFrame, u
     groups = totals.group_by("key", unit).agg(_time_us.sum()).join(sizes, on=unit)
     found = keys.join(groups.group_by("key").agg(squares=squares), on="key", how="left", maintain_order="left")
     count = len(sizes)
-    scale = count / max(count - 1, 1) / len(samples) ** 2
+    scale = count / (count - 1) / len(samples) ** 2
     return _Variance(found["squares"].fill_null(0).clip(lower_bound=0).to_numpy() * scale, count)
 
 
-def _both_sides(before: _Variance, after: _Variance) -> list[_Variance]:
+def _both_sides(known: list[_Variance]) -> list[_Variance]:
     """A side with one value is taken to vary as the other's values do."""
-    known = [side for side in (before, after) if side.count > 1]
     return [_Variance(side.of_mean * (1 + side.count), side.count) for side in known] if len(known) == 1 else known
 
 
@@ -118,10 +119,8 @@ def _half_width(variances: list[_Variance]) -> pl.Series:
     return pl.Series(stdtrit(freedom, (1 + CONFIDENCE) / 2) * np.sqrt(total))
 
 
-def _per_rank(samples: list[pl.DataFrame], totals: list[pl.DataFrame]) -> pl.DataFrame | None:
-    """Each rank's own difference as `time_us`; None unless both sides have the same ranks."""
-    if set(samples[0]["rank"]) != set(samples[1]["rank"]):
-        return None
+def _per_rank(samples: list[pl.DataFrame], totals: list[pl.DataFrame]) -> pl.DataFrame:
+    """Each rank's own difference, as `time_us`."""
     signed = (
         frame.join(steps.group_by("rank").len(), on="rank").select(
             "key", "rank", time_us=sign * _time_us / pl.col("len")

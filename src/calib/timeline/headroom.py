@@ -41,7 +41,7 @@ _time_us, _calls, _op, _dtype = pl.col("time_us"), pl.col("calls"), pl.col("op")
 
 def merge_shapes(calls: pl.DataFrame, kernels: pl.DataFrame) -> pl.DataFrame:
     """One row per trace and shape, with the traits of its costliest calls and its costliest `kernel`."""
-    summed = ("calls", "time_us", "flops", "memory_bytes")
+    summed = ("calls", "time_us", "sound_calls", "sound_us", "flops", "memory_bytes")
     shapes = calls.group_by(SHAPE).agg(
         pl.exclude(summed).get(_time_us.arg_max()),
         *(pl.when(pl.col(name).count() > 0).then(pl.col(name).sum()) for name in summed),
@@ -60,13 +60,14 @@ def headroom(shapes: pl.DataFrame, catalogue: Catalogue) -> pl.DataFrame:
     rows = conform(shapes, {"benchmark_us": REAL, "benchmark": TEXT}).join(
         pl.DataFrame(rates, _RATES, orient="row"), on=kinds.columns, nulls_equal=True
     )
-    flops, moved = pl.col("flops"), pl.col("memory_bytes") - _calls * pl.col("broadcast_bytes").fill_null(0)
+    calls, sound_us = pl.col("sound_calls"), pl.col("sound_us")  # the others are taken to have nothing to recover
+    flops, moved = pl.col("flops"), pl.col("memory_bytes") - calls * pl.col("broadcast_bytes").fill_null(0)
     streams = in_family("memory") & ~_op.is_in(OPAQUE_OPS)
     at_bandwidth_us = moved / pl.col("gb_per_s") / 1e3
     compute_us, memory_us = flops / pl.col("tflops") / 1e6, at_bandwidth_us / MEMORY_SHARE
     by_compute = compute_us >= memory_us.fill_null(0)
     work_us = pl.when(by_compute).then(compute_us).when(streams | compute_us.is_not_null()).then(memory_us)
-    floor_us = _calls * pl.when(streams).then(MEMORY_FLOOR_US).otherwise(COMPUTE_FLOOR_US)
+    floor_us = calls * pl.when(streams).then(MEMORY_FLOOR_US).otherwise(COMPUTE_FLOOR_US)
     roofline_basis = (
         pl.when(work_us < floor_us)
         .then(pl.lit("the shortest kernel"))
@@ -75,14 +76,14 @@ def headroom(shapes: pl.DataFrame, catalogue: Catalogue) -> pl.DataFrame:
         .when(work_us.is_not_null())
         .then(pl.lit(f"{MEMORY_SHARE:.0%} of the memory bandwidth"))
     )
-    benchmark_us = pl.when(~pl.col("tf32")).then(_calls * pl.col("benchmark_us"))
+    benchmark_us = pl.when(~pl.col("tf32"), calls > 0).then(calls * pl.col("benchmark_us"))
     at_peak_us = pl.when(streams).then(at_bandwidth_us).otherwise(flops / pl.col("peak_tflops") / 1e6)
     rows = rows.with_columns(
         share_pct=(100 * _time_us / _time_us.sum().over("source_id")).fill_nan(None),
-        peak_pct=pl.when(_time_us > 0).then(100 * at_peak_us / _time_us),
-        attainable_us=pl.coalesce(benchmark_us, floor_us + work_us),
+        peak_pct=pl.when(sound_us > 0).then(100 * at_peak_us / sound_us),
+        attainable_us=pl.coalesce(benchmark_us, floor_us + work_us) + (_time_us - sound_us),
         basis=pl.when(benchmark_us.is_not_null()).then("benchmark").otherwise(roofline_basis),
-        launch_bound=(work_us < floor_us) & (_time_us < LAUNCH_US * _calls),
+        launch_bound=(work_us < floor_us) & (sound_us < LAUNCH_US * calls),
     ).with_columns(recoverable_us=(_time_us - pl.col("attainable_us")).clip(lower_bound=0))
     return rows.select(
         *("source_id", "path", "rank", "device", *SHAPE[1:], "calls", "time_us", "share_pct", "peak_pct"),
@@ -145,7 +146,7 @@ def _hint() -> pl.Expr:
     )
     worthwhile = (pl.col("recoverable_us") >= HINTED_SHARE * _time_us).fill_null(True)
     found = pl.concat_str(causes, separator="; ", ignore_nulls=True)
-    launch_bound = pl.lit("launch-bound: fuse it, or use a graph")
+    launch_bound = pl.lit("launch-bound (fuse it, or use a graph)")
     return pl.when("launch_bound").then(launch_bound).when(worthwhile, found != "").then(found).alias("hint")
 
 
@@ -160,7 +161,7 @@ def _unaligned() -> pl.Expr:
     first = pl.coalesce(
         pl.when(odd(name), name == "n" or ~inputs_aligned).then(pl.format(f"{name}={{}}", name)) for name in "knm"
     )
-    on_tensor_cores = in_family("gemm") & ~_dtype.is_in(["fp32", "fp64"])
+    on_tensor_cores = in_family("gemm") & ~_dtype.is_in(["fp32", "fp64", "unknown"])
     return pl.when(on_tensor_cores).then(pl.format("{} is not a multiple of {}", first, multiple))
 
 
