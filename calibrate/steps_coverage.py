@@ -10,8 +10,8 @@ ADVICE = {
     "no_sizes": "is in operators whose tensor sizes the profiler left out, such as long tensor lists.",
     "unknown_operator": "is in operators that run GEMM or attention kernels, and that calib can't size: describe them "
     "under [[operators]] in calib.toml, then run `calib ingest --reread`.",
-    "unknown_work": "is in calls whose work the trace doesn't tell, such as attention with packed sequences or a mask "
-    "of its own, and expert exchanges: `calib steps --by kernel` still shows them.",
+    "unknown_work": "is in calls whose work the trace doesn't tell, such as attention over packed sequences, and "
+    "expert exchanges: `calib steps --by kernel` still shows them.",
     "graph": "is in graph replays, which have no operators: record a few steps with graphs off.",
     "no_launch": "is in kernels queued before recording began: synchronise the device just before it starts.",
     "no_operator": "is in kernels launched outside any operator: record CPU activity too, and register custom "

@@ -46,8 +46,10 @@ def describe_attention(rule: AttentionRule, inputs: Inputs) -> Call:
         seq_q, seq_kv = round(seq_q / sequences), round(seq_kv / sequences)
     shape |= {"seq_q": seq_q, "seq_kv": seq_kv}
     mask = rule.causal if isinstance(rule.causal, bool) else inputs.value(rule.causal)
-    if mask not in (False, True, BOTTOM_RIGHT) or isinstance(mask, float):
-        return unknown(UNKNOWN_MASK)
+    if mask is None:  # an operator with no flag can be given one in calib.toml
+        return unknown(UNKNOWN_MASK)._replace(gap="unknown_operator" if rule.causal is None else "unknown_work")
+    if not isinstance(mask, int) or mask not in (False, True, BOTTOM_RIGHT):
+        raise ValueError("the slot holds no flag")
     left, right = (_reach(inputs, rule.window, side) for side in (0, 1))
     top_left = rule.top_left and mask != BOTTOM_RIGHT
     return Call(rule.op, query.dtype, shape | _masked(seq_q, seq_kv, left, 0 if mask else right, top_left))

@@ -34,6 +34,7 @@ SIGNATURES = {
     "flash_attn_3::bwd": (*PACKED_BACK, *PACKED, STARTS, STARTS, None, None, 512, 512, 0.1, *MASK),
     "flash_attn_3::_flash_attn_backward": (*DENSE_BACK, *NONE * 6, *DENSE, 0.1, *MASK),
     "aiter::mha_fwd": (*DENSE, 0.0, 0.1, *MASK),
+    "aiter::wrapper_fmha_v3_bwd": ([1], *DENSE_BACK, 0.0, 0.1, *MASK),
     "aiter::fmha_v3_bwd": (*DENSE_BACK, 0.0, 0.1, *MASK),
     "aiter::mha_varlen_fwd": (*PACKED, STARTS, STARTS, 512, 512, 0, 0.0, 0.1, 0.0, False, *MASK),
     "aiter::fmha_v3_varlen_bwd": (*PACKED_BACK, STARTS, STARTS, 512, 512, 0.0, 0.1, False, *MASK),
@@ -109,4 +110,4 @@ def test_attention_whose_work_is_data_keeps_its_heads_but_is_neither_fitted_nor_
     [(*shape, excluded)] = calls(reading, "op", "batch", "heads", "kv_heads", "excluded")
     assert shape == ["attention", 2, 8, 2]
     assert cause in excluded
-    assert time_by_reason(reading) == {"unknown_work": 50}
+    assert time_by_reason(reading) == {"unknown_work" if "::" in name else "unknown_operator": 50}
