@@ -104,7 +104,8 @@ class Catalogue:
         for name in sorted(set(stored_ids) - self.devices.keys()):
             if (known := self.find(name)) is None:
                 continue
-            if known.id not in stored_ids and devices.pop(known.id, None):
+            if known.id in devices and known.id not in stored_ids:
+                del devices[known.id]
                 devices[name] = msgspec.structs.replace(known, id=name, aliases=(known.id, *known.aliases))
             else:  # a second spelling of one part, whose series were always apart
                 devices[name] = msgspec.structs.replace(known, id=name, name=name, aliases=())

@@ -12,7 +12,13 @@ _IS_CHANGE = pl.col("verdict").is_in(CHANGE_VERDICTS)
 def _urgent_first(periods: pl.DataFrame) -> pl.DataFrame:
     """Changes that wait to be accepted, then other changes, then the rest; of each, slowdowns first, by the time at stake."""
     size = pl.col("affected_ratio").log().abs()
-    keys = (pl.col("gate").fill_null(False), _IS_CHANGE, pl.col("direction") == "slower", pl.col("delta_us").abs(), size)
+    keys = (
+        pl.col("gate").fill_null(False),
+        _IS_CHANGE,
+        pl.col("direction") == "slower",
+        pl.col("delta_us").abs(),
+        size,
+    )
     return periods.with_columns(series_name()).sort(keys, descending=True, nulls_last=True, maintain_order=True)
 
 

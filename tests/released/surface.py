@@ -14,6 +14,7 @@ from tests.released.inputs import write_inputs
 
 RECORD = Path(__file__).with_name("surface.txt")
 EXAMPLES = Path(__file__).parents[2] / "examples"
+STEP_GROUPINGS = ("step", "operator", "annotation", "collective", "kernel", "shape")
 
 
 def command_line():
@@ -68,8 +69,10 @@ def columns(folder):
         "export": warehouse.export(folder / "models.json"),
         "compare": warehouse.compare(),
         "runs": warehouse.runs(by="gpu"),
-        **{f"steps --by {by}": warehouse.steps(by) for by in ("step", "operator", "annotation", "collective")},
-        **{f"replay --by {by}": warehouse.replay("a100", by=by) for by in ("trace", "op")},
+        **{f"steps --by {by}": warehouse.steps(by) for by in STEP_GROUPINGS},
+        **{f"replay --by {by}": warehouse.replay("a100", by=by) for by in ("trace", "op", "step")},
+        "diff": warehouse.diff(*warehouse.steps()["source_id"].unique().sort()[:2]),
+        "stragglers": warehouse.stragglers(),
         "forecast": warehouse.forecast(EXAMPLES / "llama-3-8b.toml"),
         "forecast --table": warehouse.forecast(table=inputs / "runs.csv"),
         "search": warehouse.search(inputs.parent / "search.toml"),

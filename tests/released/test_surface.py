@@ -25,6 +25,10 @@ def test_every_command_has_a_method_and_is_documented_with_its_options(command):
     assert [option for option in options if not re.search(rf"{option}(?![\w-])", docs)] == []
 
 
+def test_the_help_lists_every_command_once(cli):
+    assert sorted(re.findall(r"^  ([a-z]+)  ", cli("--help").out, re.MULTILINE)) == sorted(COMMANDS)
+
+
 def test_every_link_between_pages_leads_somewhere():
     broken = []
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("sample_traces/*.md")):

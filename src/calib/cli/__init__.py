@@ -7,9 +7,10 @@ import logging
 import signal
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from calib.cli import (
     comparing,
@@ -32,8 +33,26 @@ from calib.version import __version__
 from calib.warehouse.errors import CalibError
 
 ALLOCATIONS_PER_COLLECTION = 50_000
+SECTIONS = {
+    "Start here": ("ingest", "steps", "fit", "dashboard", "recalibrate"),
+    "What changed": ("drift", "accept", "diff", "compare"),
+    "Cost models": ("report", "parameters", "predict", "score", "export"),
+    "Planning": ("replay", "forecast", "search", "runs", "measure"),
+    "The warehouse": ("sources", "sql", "forget", "prune"),
+}
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+class _InSections(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, names in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), self.commands[name].help) for name in names])
+
+
+app = typer.Typer(
+    cls=_InSections, no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
 for area in (
     ingesting,
     fitting,

@@ -12,7 +12,7 @@ EMBEDDING_DEVIATION = 0.02  # wider logits give denormal probabilities, which ar
 def causal_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     """Of tensors laid out as batch, heads, positions and head size, with as many key heads or fewer."""
     sharing, attend = query.shape[1] // key.shape[1], functional.scaled_dot_product_attention
-    if "enable_gqa" in attend.__doc__:  # vendors' builds of 2.5 may lack it, so the version doesn't tell
+    if "enable_gqa" in str(attend.__doc__):  # vendors' builds of 2.5 may lack it, so the version doesn't tell
         return attend(query, key, value, is_causal=True, enable_gqa=sharing > 1)
     if sharing > 1:
         key, value = key.repeat_interleave(sharing, dim=1), value.repeat_interleave(sharing, dim=1)
