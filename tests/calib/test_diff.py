@@ -224,3 +224,8 @@ def test_an_operator_that_was_given_other_shapes_says_so(compare):
 
 def test_unrelated_jobs_are_questioned(compare):
     assert "is it the same job?" in compare(job(GEMM, ADDING), job(ADDING))()["step"]["basis"]
+
+
+def test_shapes_on_one_side_only_are_set_aside(compare):
+    rows = compare(job(GEMM), job(("aten::mm", None, "sm90_gemm", 1500)))("shape")
+    assert [pick(row, "name", "delta_us", "status") for row in rows.values()] == [("aten::mm", 500, "changed")]

@@ -68,18 +68,19 @@ def step_view(rows: pl.DataFrame, shown: int | None) -> pl.DataFrame:
     file = pl.col("path").str.extract(r"([^/\\]*?)(?:\.pt\.trace)?(?:\.json)?(?:\.gz)?$")
     times = {"step_time": "step", "compute": "compute", "communication": "comm", "exposed_communication": "exposed"}
     times |= {"waiting": "waiting", "idle": "idle"}
+    unit, per_us = ("ms", 1e-3) if (counted_steps(rows)["step_us"] >= 1e6).any() else ("us", 1)
     view = rows.select(
         pl.col("source_id").alias("id"),
         file.alias("trace"),
         "rank",
         "step",
-        *(pl.col(f"{name}_us").alias(f"{short}\nus") for name, short in times.items()),
+        *((pl.col(f"{name}_us") * per_us).round(3).alias(f"{short}\n{unit}") for name, short in times.items()),
         pl.col("waited_for").alias("waited\nfor"),
         pl.col("bottleneck").replace("communication", "comm").alias("bound\nby"),
     )
     view = view.select(column for column in view.iter_columns() if column.count())
     if _room(view, "trace") == MIN_NAME_WIDTH:
-        return view.drop("trace", *["comm\nus"] * ("waiting\nus" in view.columns))
+        return view.drop("trace", *[f"comm\n{unit}"] * (f"waiting\n{unit}" in view.columns))
     return with_names(view, "trace", shown)
 
 
@@ -131,7 +132,10 @@ def _gain(rows: pl.DataFrame, shown: int | None) -> list[pl.Expr]:
 
 def collective_view(rows: pl.DataFrame, _: int | None) -> pl.DataFrame:
     """Who waited for whom."""
-    return rows.select("job", "rank", "step", "op", "bytes", "time_us", "transfer_us", "waiting_us", "waited_for")
+    stacked = pl.col("time_us", "transfer_us", "waiting_us", "waited_for").name.map(
+        lambda name: name.replace("_", "\n")
+    )
+    return rows.select("job", "rank", "step", "op", "bytes", stacked)
 
 
 def step_sentence(rows: pl.DataFrame) -> str | None:

@@ -11,6 +11,7 @@ from calib.timeline.breakdown import counted_steps, shape_text
 from calib.timeline.differences import RUN, SAMPLE, differences
 from calib.timeline.kernel_names import kernel_keys
 from calib.warehouse.columns import REAL, TEXT, WHOLE, conform
+from calib.warehouse.operations import in_family
 
 PARTS = ("step", "compute", "exposed_communication", "idle")
 SWITCHED, RESHAPED = "switched kernels", "other shapes"
@@ -51,6 +52,11 @@ class Side:
     def runs(self) -> int:
         """The number of jobs, and of traces that belong to none."""
         return self.counted.select(RUN).n_unique()
+
+    @property
+    def has_shapes(self) -> bool:
+        """Whether the profiler recorded operators' shapes. Collectives have their sizes without that."""
+        return self.calls.select((pl.col("op").is_not_null() & ~in_family("collective")).any()).item() is True
 
     def within_steps(self, totals: pl.DataFrame) -> pl.DataFrame:
         """The totals of those steps."""
@@ -130,6 +136,8 @@ def diff_shapes(before: Side, after: Side, kernels: Sequence[pl.DataFrame] | Non
     operators = pl.concat(_keyed(before.calls, after.calls, "operator")).select("operator", "key").unique()
 
     def named(side: Side, calls: pl.DataFrame) -> pl.DataFrame:
+        if not (before.has_shapes and after.has_shapes):  # else every operator would be both added and removed
+            calls = calls.with_columns(pl.lit(None, TEXT).alias(column) for column in ("op", "dtype"))
         calls = side.within_steps(calls).join(operators, on="operator")
         shape = pl.format("{} {}", "operator", _SHAPE).str.strip_chars_end()
         return calls.with_columns(key=pl.format("{} {}", "key", _SHAPE_KEY), shape=shape)

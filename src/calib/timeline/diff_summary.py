@@ -14,6 +14,7 @@ ALL_SHARE, MOST_SHARE = 0.9, 0.5
 NOTABLE_SHARE = 0.01  # of the step, for a change to be named when the step's own is within the noise
 MORE_LAUNCHES = 0.1
 OUTSIDE_SHARE = 0.1  # of a side's kernel time, to be worth a warning when no step holds it
+SAME_JOB_SHARE = 0.25  # a new PyTorch may rename operators that hold half of the time
 NAME_WIDTH = 64
 
 Row = dict[str, Any]
@@ -52,7 +53,7 @@ def caveats(before: Side, after: Side) -> list[str]:
     notes = [f"Compared: {_extent(before)} before, and {_extent(after)} after."]
     if all(side.counted.n_unique("step") == 1 and side.runs == 1 for side in sides.values()):
         notes.append(f"One step shows no spread, so any difference over {ONE_STEP_NOISE:.0%} counts as a change.")
-    if (shared := min(_shared(before, after), _shared(after, before))) < MOST_SHARE:
+    if (shared := min(_shared(before, after), _shared(after, before))) < SAME_JOB_SHARE:
         notes.append(f"Only {shared:.0%} of one side's time is in operators that both have: is it the same job?")
     busy_us = pl.col("compute_us") + pl.col("exposed_communication_us")
     for label, side in sides.items():
@@ -63,8 +64,10 @@ def caveats(before: Side, after: Side) -> list[str]:
             )
         if inside and (empty := side.counted.filter(busy_us == 0).n_unique("step")):
             notes.append(f"The means {label} include {_counted(empty, 'step')} with no kernels.")
-        if side.counted["step_time_us"].null_count():
-            notes.append(f"With no step markers {label}, its step leaves out copies and the host's time at both ends.")
+    if any(side.counted["step_time_us"].null_count() for side in sides.values()):
+        notes.append("Without a marker, a step is the span of its kernels, less the time in copies.")
+    if before.has_shapes != after.has_shapes:
+        notes.append("Only one side has shapes, so none are compared.")
     return notes
 
 
