@@ -1,6 +1,7 @@
 """`calib replay`."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 PATH_WIDTH = 26
+NOTABLE_PCT = 5
 
 
 class By(StrEnum):
@@ -23,12 +25,18 @@ class By(StrEnum):
 
     TRACE = "trace"
     OP = "op"
+    STEP = "step"
 
 
 @app.command()
 def replay(
-    device: Annotated[str, typer.Option("--device", help="The device to cost the calls on.")],
-    by: Annotated[By, typer.Option("--by", help="One row per trace, or per operation and model.")] = By.TRACE,
+    device: Annotated[str | None, typer.Option("--device", help="The device to cost the calls on.")] = None,
+    by: Annotated[By, typer.Option("--by", help="One row per trace, per operation and model, or per step.")] = By.TRACE,
+    scale: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=FACTOR", help="Multiply the time of an op, operator or kernel pattern. Repeatable."),
+    ] = None,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write retimed steps as a Chrome trace.")] = None,
     source: SourceOption = None,
     step: StepOption = None,
     cluster: ClusterOption = None,
@@ -37,23 +45,90 @@ def replay(
     db: DbOption = None,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Cost traces' calls with another device's models."""
+    """Cost traces' calls on another device, or retime their steps after a change."""
     from calib.api import Warehouse
     from calib.cli.output import DEFAULT_ROWS, emit
 
+    if by is not By.STEP and (scale or trace):
+        raise typer.BadParameter("--scale and --trace retime steps, so they need --by step.")
+    if by is not By.STEP and device is None:
+        raise typer.BadParameter("name a device, or retime steps with --by step.", param_hint="--device")
     rows = Warehouse(db).replay(
-        device, by=by.value, source=source or None, step=step, cluster=cluster, framework=framework
-    )
-    emit(rows, format, view=_view, limit=None if show_all else DEFAULT_ROWS)
+        device, by=by.value, source=source or None, step=step, cluster=cluster, framework=framework,
+        scale=_factors(scale or []), trace=trace,
+    )  # fmt: skip
+    emit(rows, format, view=_steps_view if by is By.STEP else _view, limit=None if show_all else DEFAULT_ROWS)
     if rows.is_empty():
         say("No trace has timed work to replay.")
         suggest("calib ingest TRACES")
+    elif by is By.STEP:
+        _explain_steps(rows, changed=bool(scale or device))
+        if trace:
+            say(f"Wrote {trace}. Open it in Perfetto; slices on the critical path are marked `critical`.")
+        elif not (scale or device):
+            suggest(f"calib replay --by step --scale gemm=0.5 --source {rows['source_id'][0]}")
     elif by is By.TRACE:
         say("Times are sums over the covered calls, with 90% intervals: no overlap or idling.")
         say("A traced collective includes its wait for other ranks, so the speed-up leaves collectives out.")
         suggest(f"calib replay --device {rows['target_device'][0]} --by op --source {rows['source_id'][0]}")
     else:
         suggest(f"calib report --device {rows['target_device'][0]}")
+
+
+def _factors(options: list[str]) -> dict[str, float]:
+    factors: dict[str, float] = {}
+    for option in options:
+        name, _, factor = (text.strip() for text in option.rpartition("="))  # a kernel's name may hold "="
+        try:
+            factors[name] = factors.get(name, 1.0) * float(factor)
+        except ValueError:
+            name = ""
+        if not name:
+            raise typer.BadParameter(f"{option!r} is not NAME=FACTOR, such as gemm=0.5.", param_hint="--scale")
+    return factors
+
+
+def _steps_view(rows: "pl.DataFrame") -> "pl.DataFrame":
+    import polars as pl
+
+    from calib.cli.output import with_interval
+
+    def share(*parts: str) -> pl.Expr:
+        return pl.sum_horizontal(f"critical_{part}_pct" for part in parts).round()
+
+    return rows.with_columns(pl.col("traced_us", "predicted_us", "low_us", "high_us") / 1e3).select(
+        pl.col("source_id").alias("id"),
+        *(column for column in ("rank", "step") if rows[column].count()),
+        pl.col("traced_us").alias("traced,\nms"),
+        (
+            with_interval("predicted_us", "low_us", "high_us", 2) if rows["low_us"].count() else pl.col("predicted_us")
+        ).alias("predicted,\nms"),
+        pl.col("speedup").round(2).alias("speed-\nup"),
+        pl.col("retimed_pct").round().alias("retimed\n%"),
+        share("compute").alias("compute\n%"),
+        share("communication").alias("comm.\n%"),
+        share("waiting").alias("wait\n%"),
+        share("host").alias("host\n%"),
+        share("copy", "launch", "unexplained").alias("other\n%"),
+    )
+
+
+def _explain_steps(rows: "pl.DataFrame", *, changed: bool) -> None:
+    def mean_pct(column: str) -> float:
+        return float((rows[column] * rows["predicted_us"]).sum()) / max(float(rows["predicted_us"].sum()), 1e-3)
+
+    traced_ms, predicted_ms = (float(rows[column].sum()) / len(rows) / 1e3 for column in ("traced_us", "predicted_us"))
+    if changed and traced_ms:
+        change = f"{predicted_ms / traced_ms - 1:+.1%}"
+        say(f"The mean step goes from {traced_ms:,.2f} ms to {predicted_ms:,.2f} ms ({change}).")
+    say("Retimed is a share of the kernels' time; the later columns are shares of the predicted critical path.")
+    if inferred := int(rows["inferred_waits"].sum()):
+        waits = inferred + int(rows["recorded_waits"].sum())
+        say(f"{inferred:,} of {waits:,} waits for a stream aren't recorded, and were inferred from order and timing.")
+    if (unexplained := mean_pct("critical_unexplained_pct")) >= NOTABLE_PCT:
+        say(f"For {unexplained:.0f}% of the time, the trace doesn't show what the device waited for. That time stays.")
+    if changed and (no_op := mean_pct("no_op_pct")) >= NOTABLE_PCT:
+        say(f"{no_op:.0f}% of kernel time has no op or shape. Only an operator's or kernel's name can retime it.")
 
 
 def _view(rows: "pl.DataFrame") -> "pl.DataFrame":
