@@ -18,12 +18,12 @@ def ranks(connection: Connection, sources: Sequence[int] | None) -> pl.DataFrame
     return query(
         connection,
         """
-        select source_id, path, s.rank, device, timing, coalesce(j.job, source_id) as job, began_ns,
+        select source_id, path, s.rank, device, timing, 'job-' || j.job as job, coalesce(j.job, source_id) as job_id,
                $sources::integer[] is null or source_id in (select unnest($sources::integer[])) as chosen
         from _store.traces join _store.sources s using (source_id) left join _store.jobs j using (source_id)
         where source_id in (select source_id from _store.steps)
-        qualify bool_or(chosen) over (partition by coalesce(j.job, source_id))
-        order by job, s.rank, source_id
+        qualify bool_or(chosen) over (partition by job_id)
+        order by job_id, s.rank, source_id
         """,
         {"sources": sources},
     )

@@ -118,7 +118,8 @@ def _explain_steps(rows: "pl.DataFrame", *, changed: bool) -> None:
         return float((rows[column] * rows["predicted_us"]).sum()) / max(float(rows["predicted_us"].sum()), 1e-3)
 
     traced_ms, predicted_ms = (float(rows[column].sum()) / len(rows) / 1e3 for column in ("traced_us", "predicted_us"))
-    if changed and traced_ms:
+    one_job = rows["job"].fill_null(rows["source_id"].cast(str)).n_unique() == 1
+    if changed and one_job and traced_ms:
         change = f"{predicted_ms / traced_ms - 1:+.1%}"
         say(f"The mean step goes from {traced_ms:,.2f} ms to {predicted_ms:,.2f} ms ({change}).")
     say("Retimed is a share of the kernels' time; the later columns are shares of the predicted critical path.")

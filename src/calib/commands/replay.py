@@ -30,7 +30,7 @@ STEP_COLUMNS = {
     **dict.fromkeys(("traced_us", "predicted_us", "low_us", "high_us", "speedup", "retimed_pct", "no_op_pct"), REAL),
     **{f"critical_{part}_pct": REAL for part in PARTS},
     **dict.fromkeys(("recorded_waits", "inferred_waits"), WHOLE),
-    **dict.fromkeys(("path", "device", "target_device"), TEXT),
+    **dict.fromkeys(("path", "job", "device", "target_device"), TEXT),
 }
 
 Coster = Callable[[pl.DataFrame], pl.DataFrame]
@@ -95,7 +95,7 @@ def _checked(scale: Mapping[str, float]) -> Mapping[str, float]:
 def _by_step(
     context: Context, selection: Selection, scale: Mapping[str, float], cost: Coster | None, trace: PathLike | None
 ) -> pl.DataFrame:
-    jobs = context.read(_replayable, selection.sources).partition_by("job", maintain_order=True)
+    jobs = context.read(_replayable, selection.sources).partition_by("job_id", maintain_order=True)
     target = None if trace is None else _trace_path(context, trace, len(jobs))
     parts, matched = [pl.DataFrame(schema=STEP_COLUMNS)], set[str]()
     for job in context.progress(jobs, len(jobs), "Replaying"):
@@ -110,7 +110,7 @@ def _by_step(
         numbers = job["chosen"].arg_true().to_list()
         for number in numbers:
             rows = _step_rows(replays, number, traced[number], versions["predicted_us"][number])
-            rows = rows.join(job[number].select("source_id", "rank", "path", "device"), how="cross")
+            rows = rows.join(job[number].select("source_id", "rank", "path", "job", "device"), how="cross")
             parts.append(conform(rows, STEP_COLUMNS).select(*STEP_COLUMNS))
         if target:
             replace_atomically(
