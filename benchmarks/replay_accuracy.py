@@ -16,6 +16,7 @@ from calib.commands.replay import read_rank
 from calib.timeline.replay import Rank, Replay, split_waiting
 from calib.warehouse.devices import built_in_catalogue
 
+ERRORS = ("replay", "unchanged")
 DEVICES = ("h100", "mi300x")
 SHAPED_US = "select sum(time_us) from measurements where memory_bytes is not null"
 
@@ -52,7 +53,8 @@ def other_steps(rank: Rank) -> pl.DataFrame:
         )
         predicted_us = Replay([rank], [mixed]).steps(0).join(steps, on="step", how="semi", maintain_order="left")
         errors = {"replay": predicted_us["predicted_us"] / traced_us[order], "unchanged": traced_us / traced_us[order]}
-        parts.append(pl.DataFrame({name: 100 * (ratio - 1).abs() for name, ratio in errors.items()}))
+        later = (order > 0) & (pl.int_range(len(steps), eager=True) > 0)  # neither step is the trace's first
+        parts.append(pl.DataFrame({name: 100 * (ratio - 1).abs() for name, ratio in errors.items()} | {"later": later}))
     return pl.concat(parts).with_columns(steps=len(steps))
 
 
@@ -77,9 +79,9 @@ def print_other_steps(folder: Path) -> None:
             f"| {path.partition('/')[2].removesuffix('.json.gz')} | {rows['steps'][0]} | {rows['replay'].mean():.1f} "
             f"| {rows['replay'].max():.1f} | {rows['unchanged'].mean():.1f} |"
         )
-    for name in ("replay", "unchanged"):
-        print(f"{name}: MAPE {everything[name].mean():.1f}%, median {everything[name].median():.1f}%", end="; ")
-    print(f"{len(everything)} pairs.\n")
+    for label, rows in {"All": everything, "Without first steps": everything.filter("later")}.items():
+        own, peer = (f"MAPE {rows[name].mean():.1f}%, median {rows[name].median():.1f}%" for name in ERRORS)
+        print(f"\n{label}, {len(rows)} pairs: {own}. The other step's time: {peer}.\n")
 
 
 def print_twins_steps(trials: pl.DataFrame) -> None:

@@ -104,12 +104,13 @@ def cpu_work(connection: Connection, source_id: int) -> pl.DataFrame:
 
 
 def shaped_calls(connection: Connection, sources: Sequence[int]) -> pl.DataFrame:
-    """Each call whose work is known, in the form that models take."""
+    """Each call that a model can cost. A collective counts also on the ranks that waited in it."""
     return query(
         connection,
         f"""
-        select source_id, call_id, op, {SHAPE}, 1 as calls, time_us as sized_us from _store.measurements
-        where source_id between ? and ? and source_id in (select unnest(?)) and memory_bytes is not null
+        select source_id, call_id, op, {SHAPE}, 1 as calls, time_us as sized_us from _store.measurements_of(?, ?)
+        where source_id in (select unnest(?)) and memory_bytes is not null
+          and (excluded is null or starts_with(excluded, 'waiting for rank'))
         """,
         [min(sources), max(sources), sources],
     )

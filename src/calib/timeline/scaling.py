@@ -38,7 +38,10 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 def with_call_times(work: pl.DataFrame, times: pl.DataFrame) -> pl.DataFrame:
     """Give calls the `time_us` that `times` has for their `call_id`. A call's kernels keep their proportions."""
-    rows = work.join(times.select("call_id", "time_us"), on="call_id", how="left", maintain_order="left")
+    columns = times.select("call_id", "time_us", "sized_us")
+    rows = work.join(columns, on="call_id", how="left", maintain_order="left")
     work_ns = pl.col("work_ns")
-    share = (work_ns / work_ns.sum()).fill_nan(1 / pl.len()).over("call_id")
-    return rows.with_columns(work_ns=pl.coalesce(1000 * pl.col("time_us") * share, work_ns)).drop("time_us")
+    # A call's traced time is less than its kernels' sum if they overlap, and more if it includes waiting.
+    traced_ns = pl.min_horizontal(work_ns.sum().over("call_id"), 1000 * pl.col("sized_us"))
+    new_ns = (work_ns * 1000 * pl.col("time_us") / traced_ns).fill_nan(None)
+    return rows.with_columns(work_ns=pl.coalesce(new_ns, work_ns)).drop("time_us", "sized_us")
