@@ -5,6 +5,7 @@ the shapes come from the forward call with the same sequence number.
 """
 
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import polars as pl
@@ -50,11 +51,15 @@ class Layers:
         timeline = describer.timeline
         operators = (timeline.labels["role"] == Role.OPERATOR.value).arg_true()
         names = {label: describer.names[label] for label in operators if "::" not in describer.names[label]}
-        self._labels = [label for label, name in names.items() if self._rules(name)]
-        if self._labels and timeline.has_shapes:
-            self._calls = timeline.spans[Role.OPERATOR].collect(lambda spans: spans.filter(self._is_layer()))
-        else:
-            self._labels = []
+        self._labels = [label for label, name in names.items() if self._rules(name)] if timeline.has_shapes else []
+        functions = {names[label].removesuffix(BACKWARD) for label in self._labels}
+        self._forward_labels = [label for label, name in names.items() if name in functions]
+
+    @cached_property
+    def _forward_calls(self) -> pl.DataFrame:
+        """Of the whole trace, since a backward pass may lie in another piece."""
+        is_forward = pl.col("label").is_in(self._forward_labels)
+        return self._describer.timeline.spans[Role.OPERATOR].collect(lambda spans: spans.filter(is_forward))
 
     def _is_layer(self) -> pl.Expr:
         return pl.col("label").is_in(self._labels)
@@ -96,7 +101,7 @@ class Layers:
         """Each range's `forward`. Threads number their calls apart, so the latest with the number is the one."""
         name = self._describer.timeline.label("name")
         function = name.str.strip_suffix(BACKWARD).alias("function")
-        forwards = self._calls.filter(~name.str.ends_with(BACKWARD), pl.col("node") >= 0)
+        forwards = self._forward_calls.filter(pl.col("node") >= 0)
         forwards = forwards.select("start", "node", function, forward="signature").sort("start")
         calls = ranges.with_row_index("range").filter(self._is_layer()).select("range", "start", "node", function)
         linked = calls.sort("start").join_asof(forwards, on="start", by=("function", "node"), check_sortedness=False)
@@ -155,7 +160,7 @@ class Layers:
     def _forward_of(self, name: str, forward: int | None, gradient: tuple[int, int] | None) -> Layer | None:
         """The linked forward call. Failing that, the only layer of the trace that the gradient fits."""
         is_forward = self._describer.timeline.label("name") == name.removesuffix(BACKWARD)
-        signatures = [forward] if forward else self._calls.filter(is_forward)["signature"].unique().to_list()
+        signatures = [forward] if forward else self._forward_calls.filter(is_forward)["signature"].unique().to_list()
         layers = [layer for signature in signatures if (layer := self._layer(name, signature))]
         fitting = [layer for layer in layers if gradient is None or layer.weights[-1][0] == gradient[1]]
         return fitting[0] if fitting and fitting.count(fitting[0]) == len(fitting) else None

@@ -48,6 +48,11 @@ def tangled_trace(seed, *, kernels=True):
                     trace.launched(at + offset, rng.randint(1, 60), tid=tid, stream=tid)
         if kernels:
             trace.collective(began + 950, 700, comms("allreduce", 100), tid=9)
+            trace.op("record_param_comms", began + 10, 5, comms("send", 50), tid=9)
+            trace.launched(began + 500, 9, tid=9, name="ncclDevKernel_SendRecv", stream=21)
+            numbered = {"Sequence number": step}
+            trace.call("_Linear", began, 5000, shapes([8, 8 + step], [4, 8 + step]) | numbered, 10, "gemm", stream=10)
+            trace.call("_LinearBackward", began + 900, 9, shapes([4, 8]) | numbered, 11, "gemm", stream=10)
             trace.kernel(began + 1950, 30, cat="gpu_memcpy").kernel(began + 1500, 5)
             trace.launch(began + 970, 9000 + step, "cudaGraphLaunch").kernel(began + 1990, 3, 9000 + step)
         else:
