@@ -44,14 +44,16 @@ class Warehouse:
         self,
         *paths: Paths,
         relabel: bool = False,
+        reread: bool = False,
         on_ingested: Callable[[Sequence[FileOutcome]], object] | None = None,
         **options: Unpack[IngestOptions],
     ) -> pl.DataFrame:
-        """Read files and folders into the warehouse. A refused file is a row with the reason, not an exception.
+        """Read files, folders and archives into the warehouse. A refusal is a row with the reason, not an exception.
 
         Args:
             paths: Files and folders, one by one or in lists.
             relabel: Give the labels to sources that are stored already.
+            reread: Read stored files again with today's readers; with no paths, all of them.
             on_ingested: Called with the rows as objects, which also have `is_new_refusal` and a `fault`'s traceback.
             options: Those of `calib ingest`: the labels `cluster`, `framework`, `software_version` and `measured_at`;
                 `device`, `collective`, `map`, `set`, `decimal` and `date_order` for what a file leaves open; `jobs`
@@ -62,7 +64,7 @@ class Warehouse:
         """
         from calib.commands.ingest import ingest
 
-        outcomes = ingest(self._context, paths, options, relabel=relabel)
+        outcomes = ingest(self._context, paths, options, relabel=relabel, reread=reread)
         if on_ingested:
             on_ingested(outcomes)
         return as_frame(outcomes)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -19,12 +20,17 @@ app = typer.Typer()
 
 @app.command()
 def ingest(
-    paths: o.PathsArgument,
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="PATH...", help="Files, folders and archives.", readable=False)
+    ] = None,
     cluster: o.ClusterLabel = None,
     framework: o.FrameworkLabel = None,
     software_version: o.VersionLabel = None,
     measured_at: o.DateLabel = None,
     relabel: Annotated[bool, typer.Option("--relabel", help="Give the labels to stored sources too.")] = False,
+    reread: Annotated[
+        bool, typer.Option("--reread", help="Read stored files again with today's readers; with no PATH, all of them.")
+    ] = False,
     device: o.DeviceFallback = None,
     collective: o.CollectiveFallback = None,
     map: o.MapOption = None,
@@ -39,18 +45,21 @@ def ingest(
 ) -> None:
     """Read traces, nccl-tests logs and tables into the warehouse."""
     options = ingest_options(locals())
+    if not (paths or reread):
+        raise typer.BadParameter("name a file or a folder, or pass --reread.", param_hint="PATH...")
     from calib.api import Warehouse
     from calib.cli.output import DEFAULT_ROWS, emit
     from calib.cli.views import files_view
 
     outcomes: list[FileOutcome] = []
-    files = Warehouse(db, progress=progress_bar).ingest(paths, relabel=relabel, on_ingested=outcomes.extend, **options)
+    warehouse = Warehouse(db, progress=progress_bar)
+    files = warehouse.ingest(paths or (), relabel=relabel, reread=reread, on_ingested=outcomes.extend, **options)
     emit(files, format, view=files_view, limit=None if show_all else DEFAULT_ROWS)
     refused = [outcome for outcome in outcomes if outcome.status == "refused"]
     status = report_outcomes(outcomes, refused)
     if any(outcome.source_id for outcome in outcomes):
         suggest("calib fit")
-    elif not refused:
+    elif paths and not refused:
         say("Nothing here is a PyTorch Profiler trace, an nccl-tests log, an operation table or a run table.")
     raise typer.Exit(status)
 
@@ -67,6 +76,9 @@ def ingest_options(arguments: Mapping[str, Any]) -> "IngestOptions":
 
 def report_outcomes(outcomes: Sequence["FileOutcome"], refused: Sequence["FileOutcome"]) -> int:
     """Explain these refusals, count the files, and return the exit status that they call for."""
+    for outcome in outcomes:
+        if outcome.warning:
+            say(f"warning: {outcome.path}: {outcome.warning}")
     for outcome in refused:
         say(f"{outcome.fault or ''}error: {outcome.path}: {outcome.message}")
     counts = Counter(outcome.status for outcome in outcomes)
