@@ -22,7 +22,8 @@ def warehouse(tmp_path):
     trace = rank_trace(0).step(3, 50, 400).op("aten::mm", 100, 20, GEMM)
     trace.launched(101, 1, name="Memset (Device)", cat="gpu_memset")
     trace.launched(105, 10, name="split_k").launched(110, 2.5, runs_at=1120, name="reduce")
-    trace.call("aten::relu", 150, 4, kernel="relu").call("aten::relu", 170, 6, kernel="relu", stream="stream 2")
+    trace.call("aten::relu", 150, 4, GEMM, kernel="relu")
+    trace.call("aten::relu", 170, 6, GEMM, kernel="relu", stream="stream 2")
     trace.collective(200, 30, comms("allreduce", 100))
     trace.launch(300, 77, "cudaGraphLaunch").kernel(1300, 7, 77, "replayed").kernel(20, 3, name="early")
     return stored(tmp_path, trace)
@@ -38,8 +39,8 @@ def test_each_piece_of_device_work_has_its_operator_step_stream_and_launch(wareh
         ("Memset (Device)", "memset", "aten::mm", None, 3, 1, 101_000, 1_101_000, 1000, False),
         ("split_k", "kernel", "aten::mm", "gemm", 3, 1, 105_000, 1_105_000, 10_000, False),
         ("reduce", "kernel", "aten::mm", "gemm", 3, 1, 110_000, 1_120_000, 2500, False),
-        ("relu", "kernel", "aten::relu", None, 3, 1, 152_000, 1_152_000, 4000, False),
-        ("relu", "kernel", "aten::relu", None, 3, 2, 172_000, 1_172_000, 6000, False),
+        ("relu", "kernel", "aten::relu", "elementwise", 3, 1, 152_000, 1_152_000, 4000, False),
+        ("relu", "kernel", "aten::relu", "elementwise", 3, 2, 172_000, 1_172_000, 6000, False),
         ("ncclDevKernel_Generic", "kernel", "nccl:allreduce", "all_reduce", 3, 20, 202_000, 1_202_000, 30_000, True),
         ("replayed", "kernel", None, None, 3, 1, 300_000, 1_300_000, 7000, False),
     ]
@@ -48,9 +49,14 @@ def test_each_piece_of_device_work_has_its_operator_step_stream_and_launch(wareh
 def test_a_calls_kernels_add_up_to_its_measurement(warehouse):
     rows = warehouse.sql(
         "select m.op, time_us, count(*), sum(duration_ns)::bigint from measurements m "
-        "join kernels using (source_id, call_id) group by all order by 1"
+        "join kernels using (source_id, call_id) group by all order by 1, 2"
     )
-    assert rows.rows() == [("all_reduce", 30, 1, 30_000), ("gemm", 12.5, 2, 12_500)]
+    assert rows.rows() == [
+        ("all_reduce", 30, 1, 30_000),
+        ("elementwise", 4, 1, 4000),
+        ("elementwise", 6, 1, 6000),
+        ("gemm", 12.5, 2, 12_500),
+    ]
 
 
 def test_totals_and_step_times_outlast_pruning(warehouse):
