@@ -85,9 +85,7 @@ def short_names(names: Iterable[str], width: int) -> dict[str, str]:
     short: dict[str, str] = {}
     taken: set[str] = set()
     for start, group in alike.items():
-        for name, marks in _differences({name: _tokens(name) for name in group}).items():
-            tail = "".join(f"…{mark}" for mark in marks)
-            tail = tail if len(tail) <= width // 2 else "…" + tail[-(width // 2) :].lstrip("…")
+        for name, tail in _tails(group, width // 2).items():
             label = proposed = start.partition("…")[0][: width - len(tail)] + tail if tail else start
             copy = 1
             while label in taken:
@@ -106,22 +104,32 @@ def _cut(text: str, width: int) -> str:
     return f"{text[: width - kept - 1]}…{text[len(text) - kept :]}"
 
 
-def _tokens(name: str) -> list[str]:
-    return (_MANGLED_TOKEN if name.startswith("_Z") else _TOKEN).findall(name)
+def _tails(group: list[str], width: int) -> dict[str, str]:
+    """For names that start alike: each from where it parts from the last other, or if need be, every word that does."""
+    tokens = {name: list((_MANGLED_TOKEN if name.startswith("_Z") else _TOKEN).finditer(name)) for name in group}
+    marks = _differences(tokens)
+    onwards = {
+        name: "".join(f"…{_rest_of_word(mark)}" for mark in own[-1:])[:width].rstrip("_") for name, own in marks.items()
+    }
+    if len(set(onwards.values())) == len(group):
+        return onwards
+    every = {name: "".join(f"…{mark[0]}" for mark in own) for name, own in marks.items()}
+    return {name: tail if len(tail) <= width else "…" + tail[-width:].lstrip("…") for name, tail in every.items()}
 
 
-def _differences(tokens: dict[str, list[str]]) -> dict[str, list[str]]:
+def _rest_of_word(token: re.Match[str]) -> str:
+    return token[0] if token.re is _MANGLED_TOKEN else re.split(r"\W", token.string[token.start() :])[0]
+
+
+def _differences(tokens: dict[str, list[re.Match[str]]]) -> dict[str, list[re.Match[str]]]:
     """For each name, the words at which it parts from the others."""
-    for words in zip_longest(*tokens.values(), fillvalue=""):
-        if len(set(words)) > 1:
-            branches: dict[str, dict[str, list[str]]] = defaultdict(dict)
-            for word, (name, own) in zip(words, tokens.items(), strict=True):
-                branches[word][name] = own
-            return {
-                name: [word, *later] if word else later
-                for word, branch in branches.items()
-                for name, later in _differences(branch).items()
-            }
+    for words in zip_longest(*tokens.values()):
+        branches: dict[str | None, dict[str, list[re.Match[str]]]] = defaultdict(dict)
+        for word, (name, own) in zip(words, tokens.items(), strict=True):
+            branches[word[0] if word else None][name] = own
+        if len(branches) > 1:
+            later = {name: marks for branch in branches.values() for name, marks in _differences(branch).items()}
+            return {name: [word] * bool(word) + later[name] for word, name in zip(words, tokens, strict=True)}
     return {name: [] for name in tokens}
 
 
