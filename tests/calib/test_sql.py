@@ -30,13 +30,43 @@ def test_a_users_text_stays_text_in_the_terminal_and_in_csv(sql):
     assert sql("select cluster from sources", "--format", "csv").out.splitlines()[1].startswith("'=cmd")
 
 
-@pytest.mark.parametrize(
-    "query", ["delete from _store.sources", "select 1; copy sources to 'out.csv'", "attach 'out.csv'", ""]
-)
-def test_nothing_can_be_written(sql, tmp_path, query):
-    done = sql(query)
-    assert (done.status, "only reads" in done.err) == (1, True)
-    assert not (tmp_path / "out.csv").exists()
+WRITES = [
+    "",
+    "delete from _store.sources",
+    "select 1; copy sources to 'out.csv'",
+    "attach 'out.csv'",
+    "explain analyze copy (select 1) to 'out.csv'",
+    "EXPLAIN (ANALYZE) /* select */ copy sources to 'out.csv'",
+    "from `enable_logging`(storage = 'file', storage_path = 'out.csv')",
+    "explain analyze attach 'out.csv' (read_write)",
+    "with x as (copy (select 'é') to 'out.csv') select 1",
+    "with x as materialized (/**/COPY sources -- \n TO 'out.csv') pivot sources on kind",
+    "copy (pivot sources on kind) to 'out.csv'",
+    "from enable_logging(storage = 'file', storage_path = 'out.csv')",
+    "from system.main.\"Enable_Profiling\" /**/ (save_location = 'out.csv')",
+    "from query('from enable_logging(storage = ''file'', storage_path = ''out.csv'')')",
+]
+
+
+def test_nothing_can_be_written(sql, tmp_path):
+    for query in WRITES:
+        done = sql(query)
+        assert (done.status, "only reads" in done.err) == (1, True), query
+        assert not (tmp_path / "out.csv").exists(), query
+
+
+def test_files_can_be_read_and_queries_explained(sql):
+    assert sql("select count(*) as copy from read_csv('a.csv')", "--format", "json").rows == [{"copy": 20}]
+    for query in ("from 'a.csv'", "explain analyze from sources", "(select 'copy to');", "summarize sources"):
+        assert sql(query).status == 0, query
+
+
+def test_dates_that_python_lacks_come_as_text(sql):
+    query = """select 'infinity'::date as a, ['-infinity'::timestamp] as b, {'c': date '20000-01-01'} as c,
+               map {1: 'infinity'::timestamptz} as d, date '2026-01-05' as e"""
+    [row] = sql(query, "--format", "json").rows
+    assert (row["a"], row["b"], row["d"], row["e"]) == ("infinity", "[-infinity]", "{1=infinity}", "2026-01-05")
+    assert "20000-01-01" in row["c"]
 
 
 @pytest.mark.parametrize("query", ["selec 1", "select nothing from sources", "select 'a'::int", "from 'missing.csv'"])

@@ -94,7 +94,9 @@ class Database:
             if migrations.stored_version(connection, self.path) == migrations.current_version():
                 yield connection
                 return
-        with self.writing() as connection:  # which migrates it
+        with self.writing():  # which migrates it
+            pass
+        with self._connected(read_only=True) as connection:
             yield connection
 
     @contextmanager
