@@ -1,11 +1,13 @@
 """Which reader a file goes to. A new format is one more module in `READERS`."""
 
+import re
 from pathlib import Path
 from typing import Protocol
 
 from calib.ingest import nccl, tables, trace
 from calib.ingest.content import COMPRESSED_SUFFIXES, Content
 from calib.ingest.reading import Reading, ReadOptions
+from calib.ingest.tables.layouts import series_error
 from calib.warehouse.errors import InputError, UnknownFormatError
 
 
@@ -22,6 +24,8 @@ class Reader(Protocol):
 READERS: tuple[Reader, ...] = (trace, nccl, tables)
 DATA_SUFFIXES = (".json", ".parquet", *COMPRESSED_SUFFIXES)  # an empty one is a recording that failed, not a stray file
 
+# As Megatron-LM, torchtitan, NeMo, DeepSpeed and Transformers print each step.
+_TRAINING_STEP = re.compile(rb"(?:iteration|iter|[Ss]tep)[ :=]+\d+[^\n]{0,400}?(?:loss|lr)\W|\{'loss': ")
 _EMPTY = "the file is empty. If a job should have written it, that job failed or is still running."
 _ZEROS = (
     "the file starts with nothing but zero bytes, as after a crash or when several ranks write to one path. "
@@ -41,6 +45,8 @@ def read_content(content: Content, options: ReadOptions, scratch: Path) -> Readi
                 return reader.read(content, options, scratch)
             except UnknownFormatError as error:
                 near_misses.append(error)
+    if len(_TRAINING_STEP.findall(content.head.replace(b"\0", b""))) > 1:
+        raise UnknownFormatError(str(series_error("a training log")))
     if near_misses:
         raise near_misses[0]
     raise UnknownFormatError("not a PyTorch Profiler trace, an nccl-tests log, an operation table or a run table.")

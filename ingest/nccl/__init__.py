@@ -31,6 +31,6 @@ def read(content: Content, options: ReadOptions, scratch: Path) -> Reading:
     # Any training job may print debug text, so its log is searched piece by piece before it is held in memory.
     if layout is None and not any(log.recognises(_narrowed(chunk)) for chunk in content.chunks()):
         raise UnknownFormatError(
-            "holds NCCL debug text but no nccl-tests table. If the log was rotated, ingest its earlier part."
+            "holds NCCL debug text but no nccl-tests table. If a log of one was rotated, ingest its earlier part."
         )
     return to_reading((layout or log).parse(decode_text(content.whole)), content.path, options)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 
+from calib.ingest.nccl.date_lines import DATE_LINE, date_of
 from calib.ingest.nccl.lines import DebugText, numbered_lines
-from calib.ingest.nccl.sweep import Member, Output, Sweep, library_version, moment, timing_modes
+from calib.ingest.nccl.sweep import Member, Output, Sweep, command_modes, library_version, timing_modes
 from calib.ingest.nccl.table import (
     TYPES,
     US_PER_MS,
@@ -29,7 +30,6 @@ _BARE_ROW_WINDOW_BYTES = 1 << 14
 
 _LIBRARY_VERSION = re.compile(r"[NR]CCL version (?:: )?(\d+\.\d+\.\d+)")
 _DRIVER = re.compile(r"cudaDriverVersion (\d{1,3})(\d\d)0\b")
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _SETTING = re.compile(r"(agg iters|graph): (\d{1,9})")
 
 
@@ -81,6 +81,7 @@ class _Parser:
         self._version: str | None = None
         self._driver: str | None = None
         self._date: datetime | None = None
+        self._warnings: list[str] = []
 
     def feed(self, number: int, line: str) -> None:
         self._number = number
@@ -103,7 +104,9 @@ class _Parser:
     def finish(self) -> Output:
         if not any(run.settings or run.sweep.program or run.sweep.members or run.sweep.rows for run in self._runs):
             raise UnknownFormatError("mentions nccl-tests' columns, but holds no run of it.")
-        warnings = [warning for run in self._runs for warning in _losses(run)]
+        warnings = [warning for run in self._runs for warning in _losses(run)] + self._warnings
+        for run in self._runs:
+            run.sweep.timing_modes += command_modes(run.sweep.command)
         return Output([run.sweep for run in self._runs], warnings, self._driver)
 
     def _begin(self) -> _Run:
@@ -217,15 +220,17 @@ class _Parser:
         self._version = library_version(int(match[1]))
 
     def on_date(self, match: re.Match[str]) -> None:
-        month, day, clock, year = match.groups()
-        self._date = moment(f"{year}-{_MONTHS.index(month) + 1:02}-{int(day):02} {clock}")
+        self._date = date_of(match)
+        if self._date is None:
+            self._warnings.append(
+                f"line {self._number}: the date can't be read, and isn't used. Print it with `date -Is`."
+            )
 
     def on_command(self, match: re.Match[str]) -> None:
         self._command = match.string
 
 
 _RANK = r"Rank ?(\d{1,7})(?: Group ?(\d{1,7}))?(?: Pid ?(\d{1,12}))? on (\S+) device ?(\d+ \[[^\]]{0,40}\]) ?(.{0,200})"
-_DATE = rf"^(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun) ({'|'.join(_MONTHS)}) (\d\d?) (\d\d:\d\d:\d\d) (?:\S+ )*?(20\d\d)$"
 _DOTS = re.compile(r"^[#>.… \[\]]+$|^[#> \[(<]*(?:\.\.\.|…)")  # perhaps with a remark, such as "(48 more)"
 # A word that the line must hold, which is quicker to look for than the pattern.
 _LINE_KINDS: tuple[tuple[str, re.Pattern[str], Callable[[_Parser, re.Match[str]], None]], ...] = (
@@ -243,7 +248,7 @@ _LINE_KINDS: tuple[tuple[str, re.Pattern[str], Callable[[_Parser, re.Match[str]]
     ("_perf", re.compile("[a-z]_perf"), _Parser.on_command),
     ("..", _DOTS, _Parser.on_dots),
     ("…", _DOTS, _Parser.on_dots),
-    (" 20", re.compile(_DATE), _Parser.on_date),  # as `date` and nvidia-smi print it
+    ("20", DATE_LINE, _Parser.on_date),
 )
 
 

@@ -123,7 +123,11 @@ def _cautions(sweep: Sweep, placement: Placement) -> list[str]:
         "`cputime` is the time to launch, so the rows are excluded. Run again without -C 1.": sweep.launch_times,
         "some times don't follow from their size and bandwidth, and are excluded as damaged.": damaged,
         "the number of ranks can't be told, so the rows are excluded. Keep the rank lines.": placement.ranks is None,
-        "the number of nodes can't be told. Keep all rank lines.": placement.ranks and placement.nodes is None,
+        f"several nodes print one host name, and their GPUs show {placement.nodes} nodes.": (
+            0 < len(placement.hosts) < (placement.nodes or 0)
+        ),
+        "the number of nodes can't be told. Keep all rank lines, and give each node its own name.": placement.ranks
+        and placement.nodes is None,
         "the ranks are on devices of different kinds, which count as one device of its own.": placement.devices[1:],
         f"timed with {' and '.join(dict.fromkeys(sweep.timing_modes))}. Give such runs their own --framework, to keep "
         "them apart from plain ones.": sweep.timing_modes,

@@ -1,10 +1,13 @@
 """Where a sweep ran: its ranks, nodes, hosts and device."""
 
 import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from calib.ingest.nccl.collective import SHARDED, fastest_half, shares
 from calib.ingest.nccl.sweep import BANDWIDTH_ROUNDING, Member, Sweep
+
+MOST_ALIKE_IN_A_NODE = 8  # ranks that each see one GPU, and so print the same number and perhaps bus id
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,7 +39,7 @@ def listed_placement(sweep: Sweep) -> Placement:
         return Placement(ranks=world if last_is_listed else None, devices=devices)
     # NCCL_TESTS_SPLIT runs several groups at once. Sizes are those of the first, and times a mean over all.
     ranks = sum(member.ranks for member in group)
-    return Placement(ranks=ranks, nodes=len(_hosts(group)), hosts=_hosts(members), devices=devices)
+    return Placement(ranks=ranks, nodes=_nodes(group), hosts=_hosts(members), devices=devices)
 
 
 def checked_placement(listed: Placement, sweep: Sweep, collective: str) -> Placement:
@@ -56,9 +59,20 @@ def _hosts(members: list[Member]) -> tuple[str, ...]:
     return tuple(sorted({member.host for member in members}))
 
 
+def _nodes(members: list[Member]) -> int | None:
+    """Names are cut at their first dot, so nodes may share one. No two ranks share a GPU, so its list then repeats."""
+    uses: dict[str, Counter[str]] = defaultdict(Counter)
+    for member in members:
+        uses[member.host][member.slot] += 1
+    counts = [slots.values() for slots in uses.values()]
+    if any(len(its) == 1 and max(its) > MOST_ALIKE_IN_A_NODE for its in counts):
+        return None
+    return sum(max(its) if len(its) > 1 else 1 for its in counts)
+
+
 def _on_one_host(sweep: Sweep, ranks: int) -> bool:
     ends_listed = {0, ranks - 1} <= {member.rank for member in sweep.members}
-    return len(_hosts(sweep.members)) <= 1 and (ends_listed or ranks == sweep.ranks_per_process)
+    return _nodes(sweep.members) in (0, 1) and (ends_listed or ranks == sweep.ranks_per_process)
 
 
 def _ranks_by_table(listed: int | None, sweep: Sweep, collective: str) -> int | None:

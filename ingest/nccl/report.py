@@ -7,7 +7,18 @@ from typing import Annotated, Any
 import msgspec
 
 from calib.ingest.nccl.json_text import Scanner, convert
-from calib.ingest.nccl.sweep import REDUCTIONS, Half, Member, Output, Row, Sweep, library_version, moment, timing_modes
+from calib.ingest.nccl.sweep import (
+    REDUCTIONS,
+    Half,
+    Member,
+    Output,
+    Row,
+    Sweep,
+    command_modes,
+    library_version,
+    moment,
+    timing_modes,
+)
 from calib.warehouse.errors import InputError
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -22,6 +33,13 @@ class _Process(msgspec.Struct):
     hostname: str
     device_info: str
     group: int = 0
+    pid: int | None = None
+    device: int | str = ""
+    device_hex: int | str = ""
+
+    def member(self, first_rank: int, ranks: int) -> Member:
+        slot = f"{self.device} {self.device_hex}".strip()
+        return Member(first_rank, self.group, self.hostname, self.device_info, ranks, self.pid, slot)
 
 
 class _Config(msgspec.Struct):
@@ -83,10 +101,7 @@ def parse(text: str) -> Output:
         place="the report",
         program=PurePosixPath(report.args[0]).name if report.args else None,
         ranks_per_process=per_process,
-        members=[
-            Member(index * per_process, process.group, process.hostname, process.device_info, per_process)
-            for index, process in enumerate(config.devices)
-        ],
+        members=[process.member(index * per_process, per_process) for index, process in enumerate(config.devices)],
         rows=[_row(result) for result in report.results],
         launch_times=any(
             timing and timing.cpu_time is not None
@@ -95,7 +110,8 @@ def parse(text: str) -> Output:
         ),
         timing_modes=timing_modes(
             graph_launches=config.graph, aggregated=config.aggregated_iterations, blocking=config.blocking_collectives
-        ),
+        )
+        + command_modes(" ".join(["_perf", *report.args[1:]])),
         failed_validation=not report.out_of_bounds.okay,
         version=library_version(report.nccl_version) if report.nccl_version else None,
         measured_at=moment(report.start_time),

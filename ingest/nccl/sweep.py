@@ -1,6 +1,7 @@
 """One run of a benchmark over its message sizes, as printed. Every format is parsed into this."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -8,6 +9,13 @@ from typing import NamedTuple
 REDUCTIONS = ("sum", "prod", "max", "min", "avg", "mulsum")
 BYTES_PER_US_IN_GB_PER_S = 1000
 BANDWIDTH_ROUNDING = 0.005  # bandwidths are printed to two decimals
+# Flags that leave no mark in the output, each with the values that change what is timed.
+_SILENT_FLAGS = {
+    "registered buffers (-R)": re.compile(r" (?:-R ?|--local_register[ =])[1-9]"),
+    "a device implementation (-D)": re.compile(r" (?:-D ?|--device_implementation[ =])[1-9]"),
+    "one rank's time, not the mean (-a)": re.compile(r" (?:-a ?|--average[ =])[023]"),
+}
+_ARGUMENTS = re.compile(r"_perf\S*([^|;&>]*)")
 
 
 class Member(NamedTuple):
@@ -98,6 +106,12 @@ def timing_modes(*, graph_launches: int, aggregated: int, blocking: bool) -> lis
     """The settings of a run that change what its times mean."""
     modes = {"CUDA graphs (-G)": graph_launches > 0, "aggregation (-m)": aggregated > 1, "blocking (-z)": blocking}
     return [name for name, enabled in modes.items() if enabled]
+
+
+def command_modes(command: str) -> list[str]:
+    """Those of such settings that only a command line shows. A launcher's flags come before the program."""
+    arguments = "".join(_ARGUMENTS.findall(command.replace("'", "").replace('"', ""))[-1:])
+    return [name for name, flag in _SILENT_FLAGS.items() if flag.search(arguments)]
 
 
 def moment(text: str) -> datetime | None:

@@ -14,6 +14,8 @@ from calib.warehouse.errors import InputError
 
 MAX_LINE_CHARACTERS = 1 << 20
 BATCH_ROWS = 50_000
+NEIGHBOURS = 3
+FAR = 4  # a number that loses a digit falls tenfold
 
 _RULE = re.compile(r"[-=_*+:|\s]*")
 _SUMMARY_WORDS = ("total", "totals", "grand total", "subtotal", "sum", "average", "avg", "mean", "median", "summe")
@@ -28,9 +30,27 @@ def read_delimited(text: str, header: HeaderRow) -> Sheet:
         cells = _irregular_rows(body, header, warnings)
     cells = _without_other_rows(cells, header, warnings)
     *columns, lines = cells.get_columns()
+    if len(lines) and not text.endswith("\n") and lines[-1] == text.count("\n") + 1 and _ends_out_of_line(columns[-1]):
+        warnings.append(
+            f"line {lines[-1]}: the file has no last line end, and {quoted(columns[-1][-1])} is far out of line with "
+            "the rows above. If it was cut short, forget this source and save the file again."
+        )
     return Sheet(
         headers=header.cells, columns=tuple(columns), lines=lines, separator=header.separator, warnings=warnings
     )
+
+
+def _ends_out_of_line(cells: pl.Series) -> bool:
+    """Whether the last number lies far outside the rest, or has lost its decimals and is far below its neighbours."""
+    texts = cells.str.strip_chars().str.replace(",", ".", literal=True)
+    numbers = texts.cast(pl.Float64, strict=False).abs()
+    last, rest = numbers[-1], numbers[:-1].drop_nulls().to_list()
+    if last is None or len(rest) < NEIGHBOURS:
+        return False
+    neighbours = rest[-NEIGHBOURS:]
+    lost_decimals = texts[:-1].str.contains(".", literal=True).sum() > len(rest) / 2
+    looks_cut = texts[-1].rstrip(".").isdigit() and (lost_decimals or neighbours == sorted(set(neighbours)))
+    return bool(last * FAR < min(neighbours if looks_cut else rest) or last > FAR**2 * max(rest) > 0)
 
 
 def _check_lines(text: str) -> None:

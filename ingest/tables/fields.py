@@ -126,6 +126,7 @@ def _spellings(each: Field) -> Iterator[tuple[str, Meaning]]:
 
 TORCH_DEVICES = r"(?i)^\s*(cuda|gpu|auto)?:?\d?\s*$"  # which say where a tensor is, not what the part is
 
+END_TIMES = ("end_time", "ended_at", "finished_at", "completed_at")  # which date a row that has no start
 LABELS = (
     Field("cluster", "text"),
     Field("framework", "text"),
@@ -133,6 +134,17 @@ LABELS = (
     Field(
         "measured_at",
         "moment",
-        ("measurement_date", "date", "start_time", "started_at", "created", "created_at", "timestamp", "datetime"),
+        (
+            "measurement_date",
+            "date",
+            "start_time",
+            "started_at",
+            "created",
+            "created_at",
+            "timestamp",
+            "datetime",
+            *END_TIMES,
+        ),
+        impostors=r"^\s*(\d{1,4}([.,]\d+)?|\d\d?:\d\d\S*)\s*$",  # seconds into a run, or a time of day
     ),
 )

@@ -257,3 +257,13 @@ def test_a_trace_whose_start_became_zeros_is_refused_even_in_a_folder(store, dat
     write(data / "nothing_else.json", "\0" * 200)
     messages = store.ingest(data, jobs=1).filter(status="refused")["message"].to_list()
     assert ["several ranks" in message for message in messages] == [True, True]
+
+
+@pytest.mark.parametrize("start", ["", "ash:1:1 [0] NCCL INFO Bootstrap : Using eth0\n"])
+@pytest.mark.parametrize(
+    "line", ["iteration {}/ 9 | lm loss: 8.1 |\n", "[titan] - INFO - step: {}  loss: 8.1  tps: 5\n"]
+)
+def test_a_training_log_is_called_one(store, data, start, line):
+    write(data / "job.out", start + line.format(1) + line.format(2))
+    [outcome] = store.ingest(data, jobs=1).to_dicts()
+    assert (outcome["status"], "training log, with a row per step" in outcome["message"]) == ("skipped", True)

@@ -151,6 +151,8 @@ def _updated(old: Run, new: Run) -> bool:
     same_start = "measured_at" in old.traits and "measured_at" in new.traits
     if same_start or old.traits.get("status") == "running":
         return True
+    if new.traits.get("status") == "running" and old.dated and new.dated and new.dated < old.dated:
+        return True  # an older export, which came late
     # A weekly benchmark reuses its names. Only a date or a version tells it from a correction.
     labels = [{"dated": run.dated, "version": run.version} for run in (old, new)]
     return _agree(labels[0], labels[1], labels[0])

@@ -85,3 +85,13 @@ def test_dots_after_a_list_that_the_table_confirms_lose_nothing(tmp_path):
 def test_rank_lines_count_when_the_driver_gives_no_name(tmp_path):
     got = calls(tmp_path, logs.log("broadcast").replace(logs.DEVICE, ""))
     assert only(got, "ranks", "nodes", "device") == (4, 2, None)
+
+
+@pytest.mark.parametrize(
+    ("devices", "nodes"), [([0, 1, 0, 1, 0, 1], 3), ([0, 1, 2, 3], 1), ([0] * 4, 1), ([0] * 16, None)]
+)
+def test_nodes_that_print_one_name_are_counted_by_their_gpus(tmp_path, devices, nodes):
+    content = logs.log(hosts=["worker"] * len(devices)).replace("device  0 [0000:1b:00]", "device {} [0000:1{}:00]")
+    reading = read(tmp_path, content.format(*(device for device in devices for _ in range(2))))
+    assert only(reading.tables["measurements"], "ranks", "nodes") == (len(devices), nodes)
+    assert bool(reading.warnings) == (nodes != 1)

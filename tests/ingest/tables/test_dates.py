@@ -86,3 +86,15 @@ def test_a_year_in_front_is_followed_by_the_month_whatever_the_order_of_other_da
 def test_a_column_with_both_orders_is_refused():
     with pytest.raises(InputError, match="'02/13/2026' is not a date"):
         parse_moments(pl.Series(["13/02/2026", "02/13/2026"]), None)
+
+
+@pytest.mark.parametrize(
+    ("table", "day"),
+    [
+        ("End Time\n1,2026-01-20", 20),
+        ("End Time,Created\n1,2026-01-20,2026-01-19", 19),
+        ("end_time\n1,12.5", None),
+    ],
+)
+def test_a_run_with_no_start_is_dated_by_its_end(read, table, day):
+    assert read(f"tokens_per_s,{table}\n").tables["runs"]["measured_at"].dt.day().item() == day

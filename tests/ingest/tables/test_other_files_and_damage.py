@@ -96,7 +96,7 @@ def test_a_cut_or_corrupted_table_is_read_or_refused(whole, read, data):
     lost = data.draw(st.sampled_from([0, 1, 2, 9, len(whole)]))
     junk = data.draw(st.binary(max_size=3) | st.text(',;"\n\t#.-e0 ', max_size=3).map(str.encode))
     with suppress(InputError):
-        [frame] = read(whole[:start] + junk + whole[start + lost :]).tables.values()
+        [frame, *_] = read(whole[:start] + junk + whole[start + lost :]).tables.values()
         assert len(frame) >= 1
 
 
@@ -117,3 +117,12 @@ def test_layout_never_changes_the_result(rows, runs, separator, quoting, line_en
     writer.writerow(["model", "tokens_per_s"])
     writer.writerows((name, format(rate, ",.2f" if grouped else ".2f").translate(marks)) for name, rate in wanted)
     assert [(run["model"], run["tokens_per_s"]) for run in rows(text.getvalue().encode(encoding))] == wanted
+
+
+@pytest.mark.parametrize(
+    ("ending", "warns"), [("16", True), ("1", True), ("16\n", False), ("160", False), ("21.5", False)]
+)
+def test_a_last_row_that_may_be_cut_short_gets_a_warning(read, ending, warns):
+    rows = "".join(f"gemm,bf16,{m},8,8,{m}.5\n" for m in (5, 120, 130, 140))
+    reading = read(f"op,dtype,m,n,k,time_us\n{rows}gemm,bf16,160,8,8,{ending}")
+    assert ["line 6" in warning for warning in reading.warnings] == [True] * warns
