@@ -38,7 +38,7 @@ WRITES = [
     "explain analyze copy (select 1) to 'out.csv'",
     "EXPLAIN (ANALYZE) /* select */ copy sources to 'out.csv'",
     "from `enable_logging`(storage = 'file', storage_path = 'out.csv')",
-    "explain analyze attach 'out.csv' (read_write)",
+    "explain analyze create temp table t as select 1",
     "with x as (copy (select 'é') to 'out.csv') select 1",
     "with x as materialized (/**/COPY sources -- \n TO 'out.csv') pivot sources on kind",
     "copy (pivot sources on kind) to 'out.csv'",
