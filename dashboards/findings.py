@@ -1,18 +1,23 @@
 """The few plain sentences that open the page and the summaries."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import polars as pl
 
 from calib.dashboards.contents import RUN_OP, Contents, series_name
-from calib.dashboards.sheets.history import changes
 
 GOOD_MAPE = 10.0
-WELL_SUPPORTED_SHAPES = 20  # the error of fewer shapes may be chance, so the worst series with more is named too
+WELL_SUPPORTED_SHAPES = 20  # the error of fewer shapes may be chance
 THIN_COVERAGE_PCT = 80.0
 MOST_ACCEPTED = 2
+MOST_EFFECTS = 3
+NOTABLE_SHARE_PCT = 1.0
+CHANGE_VERDICTS = ("drift", "local", "suspect")
+
+_IS_CHANGE = pl.col("verdict").is_in(CHANGE_VERDICTS)
+_IS_TESTED = pl.col("method").is_not_null() & (pl.col("method") != "too few")
 
 Tone = Literal["alert", "caution", "fine", "plain"]
 
@@ -30,7 +35,103 @@ class Finding:
 
 def findings(contents: Contents, gate_reasons: Sequence[str], most: int) -> list[Finding]:
     """Why the gate tripped, what changed, what is least accurate and what is missing, naming `most` of each kind."""
-    return [*_gate(contents, gate_reasons, most), *_changes(contents, most), *_accuracy(contents), *_gaps(contents)]
+    return [
+        *_gate(contents, gate_reasons, most),
+        *_changes(contents, most),
+        *_capped(list(_slow_from_the_start(contents)), most, "series"),
+        *_accuracy(contents),
+        *_gaps(contents),
+    ]
+
+
+def urgent_first(periods: pl.DataFrame) -> pl.DataFrame:
+    """Changes that wait to be accepted, then other changes, then the rest. Of each, the costliest slowdowns first."""
+    cost = (pl.col("direction") == "slower", pl.col("delta_us").abs(), pl.col("affected_ratio").log().abs())
+    keys = (pl.col("gate").fill_null(False), _IS_CHANGE, *cost)
+    return periods.with_columns(series_name()).sort(keys, descending=True, nulls_last=True, maintain_order=True)
+
+
+def changes(contents: Contents) -> pl.DataFrame:
+    """One row for each finding, the most urgent first. `effects` has the other changes with the same cause."""
+    rows = urgent_first(contents["drift"].filter(_IS_CHANGE))
+    cause = pl.coalesce("cause_id", "change_id")
+    is_effect = (cause != pl.col("change_id")).fill_null(False)
+    rows = rows.with_row_index().with_columns(cause=cause).sort(~pl.col("gate"), is_effect, "index")
+    fields = pl.struct("change_id", "series", "verdict", "affected", "summary")
+    findings = rows.group_by("cause").agg(pl.all().first(), effects=fields.slice(1))
+    return findings.sort("index").drop("index", "cause")
+
+
+def headline(contents: Contents, gate_reasons: Sequence[str]) -> Finding:
+    """One line that is enough to act on: the costliest finding, or that there is none, or that nothing is known."""
+    found, waiting = _changes(contents, most=1), len(waiting_ids(contents))
+    urgent = [finding for finding in found if finding.change_id]
+    if urgent:
+        opening = "the gate tripped" if gate_reasons else f"{counted(waiting, 'change')} to review"
+        count = f" (1 of {waiting})" if gate_reasons and waiting > 1 else ""
+        return replace(urgent[0], text=f"{opening}{count}. {urgent[0].text}")
+    if gate_reasons:
+        return Finding("Gate", "alert", f"the gate tripped. {gate_reasons[0]}")
+    slow = "".join(f" But {finding.text}" for finding in list(_slow_from_the_start(contents))[:1])
+    if gap := no_evidence(contents):
+        return Finding("Drift", "caution", gap + slow)
+    latest, refused = _latest_week(contents), len(contents["refusals"].filter(status="refused"))
+    text = "no change to review"
+    if len(latest):
+        tested = latest.filter(_IS_TESTED).select(series_name()).n_unique()
+        total = latest.select(series_name()).n_unique()
+        text += f" in {_week_of(latest)}, with {tested:,} of {total:,} series compared"
+    text += f", and {counted(refused, 'file')} refused" if refused else ""
+    return Finding("Drift", "fine", f"{text}.{slow}")
+
+
+def _latest_week(contents: Contents) -> pl.DataFrame:
+    """The periods of the last week. One undated file says only when it was ingested, so it doesn't make that week."""
+    periods = contents["cost"].with_columns(series_name())
+    telling = periods.filter(~pl.col("undated").fill_null(False) | (pl.len().over("series") > 1))
+    periods = periods.with_columns(is_first=pl.int_range(pl.len()).over("series") == 0)
+    return periods.filter(week=(telling if len(telling) else periods)["week"].max()) if len(periods) else periods
+
+
+def _week_of(periods: pl.DataFrame) -> str:
+    return str(periods["period"][0]).partition(" ")[0]
+
+
+def no_evidence(contents: Contents) -> str | None:
+    """Why nothing of the latest week could be compared, if so."""
+    latest, unfitted = _latest_week(contents), " or fitted" * contents["accuracy"].is_empty()
+    if latest.is_empty():
+        return None if len(contents["drift"]) else f"nothing could be compared{unfitted}: {_why_unusable(contents)}"
+    week = pl.col("measured_at").dt.strftime("%G-W%V")
+    # A table's rows have dates of their own.
+    later = contents["sources"].filter(week > _week_of(latest), ~pl.col("kind").str.contains("table"))
+    if len(later):
+        last = later.select(week.max()).item()
+        return f"nothing of {last} could be compared: its files hold no new measurement that can be used."
+    if len(latest.filter(_IS_TESTED)):
+        return None
+    if len(latest.filter(method="too few")):
+        reason = "too few of its shapes or configurations were measured before."
+    elif not latest["is_first"].all():
+        reason = "its files have no dates, and no --cluster says that they come from one place."
+    elif len(latest) < len(contents["cost"]):
+        reason = "its series and jobs are all new. A job is matched by its name, or by its device, size and kernels."
+    else:
+        reason = "this is the first week or version of every series."
+    return f"nothing of {_week_of(latest)} could be compared{unfitted}: {reason}"
+
+
+def _why_unusable(contents: Contents) -> str:
+    exclusions, advice = (
+        contents["exclusions"].sort("rows", descending=True),
+        contents["coverage"]["advice"].drop_nulls(),
+    )
+    if len(exclusions):
+        return f"every measurement is excluded, most as: {exclusions['reason'][0]}."
+    if len(advice):
+        return f"no trace holds a measurement. {advice[0]}"
+    refused = len(contents["refusals"].filter(status="refused"))
+    return f"no file holds a measurement{f', and {refused:,} could not be read' * bool(refused)}."
 
 
 def waiting_ids(contents: Contents) -> list[str]:
@@ -64,6 +165,7 @@ def _capped(found: list[Finding], most: int, noun: str, place: Mapping[str, str]
 def _changes(contents: Contents, most: int) -> Iterator[Finding]:
     def finding(row: dict[str, Any], topic: str, tone: Tone) -> Finding:
         text = f"{row['series']}: {row['summary']}" if row["series"] else row["summary"]
+        text += _effects(row.get("effects", ()))
         text += f" Note: {row['note']}" if row["note"] else ""
         place = {"view": "changes", "series": row["series"]}
         return Finding(topic, tone, text, place, None if row["accepted"] else row["change_id"])
@@ -79,13 +181,36 @@ def _changes(contents: Contents, most: int) -> Iterator[Finding]:
     yield from listed(contents["lost"].filter("gate").with_columns(series_name()), "Stopped", "alert", most, "series")
     if waiting.is_empty():
         yield _no_change(contents, earlier=len(found))
+    latest = contents["drift"].filter(_IS_CHANGE).group_by(series_name()).agg(pl.col("change_id").last())
+    ungated = found.join(latest, on="change_id", how="semi").filter(
+        ~pl.col("gate"), ~pl.col("accepted"), direction="slower"
+    )
+    for older in listed(ungated, "Before the upgrade", "caution", MOST_ACCEPTED, "such change"):
+        yield replace(older, change_id=None)
     yield from listed(found.filter("accepted"), "Accepted", "plain", MOST_ACCEPTED, "accepted change")
 
 
+def _effects(effects: Sequence[Mapping[str, str]]) -> str:
+    """The other series of a finding, which are all at one place."""
+    names = [
+        its["series"].partition(" on ")[0] + (f" on {its['affected']}" if its["verdict"] == "suspect" else "")
+        for its in effects
+    ]
+    more = f" and {len(names) - MOST_EFFECTS} more" if len(names) > MOST_EFFECTS else ""
+    return f" It also shows in {', '.join(names[:MOST_EFFECTS])}{more}." if names else ""
+
+
+def _slow_from_the_start(contents: Contents) -> Iterator[Finding]:
+    """A series' first period is compared with nothing, but its hosts and jobs are with each other."""
+    firsts = contents["cost"].with_columns(series_name()).filter(pl.len().over("series") == 1).drop_nulls("summary")
+    for series, summary in firsts.select("series", "summary").iter_rows():
+        yield Finding("Slow at first sight", "caution", f"{series}: {summary}", {"view": "changes", "series": series})
+
+
 def _no_change(contents: Contents, earlier: int) -> Finding:
+    if gap := no_evidence(contents):
+        return Finding("Drift", "caution", gap[0].upper() + gap[1:])
     latest = contents["drift"].group_by(series_name()).agg(pl.col("verdict").last())
-    if latest.is_empty():
-        return Finding("Drift", "plain", "No series has two weeks or versions to compare yet.")
     text = f"No {'new ' if earlier else ''}change in the {counted(len(latest), 'series')} with a history."
     if undecided := len(latest.filter(verdict="undecided")):
         text += f" For {undecided:,}, the latest data could not settle it."
@@ -102,21 +227,28 @@ def _accuracy(contents: Contents) -> Iterator[Finding]:
     good = len(scored.filter(pl.col("mape") < GOOD_MAPE))
     text = f"Held-out MAPE is under {GOOD_MAPE:g}% for {good:,} of {counted(len(scored), 'scored series')}."
     yield Finding("Accuracy", "fine" if 2 * good >= len(scored) else "caution", text)
-    ranked = scored.sort("mape", "series", descending=True)
-    yield _least_accurate(ranked.row(0, named=True), "")
-    supported = ranked.filter(pl.col("shapes") >= WELL_SUPPORTED_SHAPES, pl.col("mape") >= GOOD_MAPE)
-    if ranked["shapes"][0] < WELL_SUPPORTED_SHAPES and len(supported):
-        yield _least_accurate(supported.row(0, named=True), f", the worst with {WELL_SUPPORTED_SHAPES} or more")
+    share = pl.col("time_share_pct")
+    timed, untimed = scored.drop_nulls("time_share_pct"), scored.filter(share.is_null())
+    for row in timed.top_k(1, by=[share, "series"]).iter_rows(named=True):
+        yield _error_of(row, "Most time")
+    costly = timed.filter(share >= NOTABLE_SHARE_PCT, pl.col("mape") >= GOOD_MAPE).top_k(
+        1, by=[share * pl.col("mape"), "series"]
+    )
+    supported = untimed.filter(pl.col("shapes") >= WELL_SUPPORTED_SHAPES)
+    others = supported if len(supported) or len(timed) else untimed
+    for row in pl.concat([costly, others.top_k(1, by=["mape", "series"])]).iter_rows(named=True):
+        yield _error_of(row, "Least accurate")
 
 
-def _least_accurate(row: dict[str, Any], ending: str) -> Finding:
+def _error_of(row: dict[str, Any], topic: str) -> Finding:
     is_run = row["op"] == RUN_OP
     interval = "" if row["mape_low"] is None else f" (95% interval {row['mape_low']:.1f} to {row['mape_high']:.1f})"
+    share = "" if row["time_share_pct"] is None else f" takes {row['time_share_pct']:.0f}% of its traces' time"
     support = counted(row["shapes"], "setup" if is_run else "shape")
     return Finding(
-        "Least accurate",
+        topic,
         "plain" if row["mape"] < GOOD_MAPE else "caution",
-        f"{row['series']}: MAPE {row['mape']:.1f}%{interval} over {support}{ending}.",
+        f"{row['series']}{share}: MAPE {row['mape']:.1f}%{interval} over {support}.",
         {"view": "runs", "device": row["device"]} if is_run else {"view": "series", "series": row["series"]},
     )
 

@@ -5,16 +5,15 @@ import re
 from collections.abc import Sequence
 
 from calib.dashboards.contents import Contents
-from calib.dashboards.findings import Finding, counted, findings, waiting_ids
-from calib.dashboards.sheets.history import changes
+from calib.dashboards.findings import Finding, changes, counted, findings, headline, waiting_ids
 
 FORMAT_VERSION = 1
 MOST_OF_A_KIND = 8  # sentences: a chat message has room for a few thousand characters
 
 _SECTIONS = {
     "Why the gate tripped": ("Gate",),
-    "What changed": ("Changed", "Stopped", "Drift", "Accepted"),
-    "What to look at": ("Accuracy", "Least accurate", "Not covered"),
+    "What changed": ("Changed", "Stopped", "Drift", "Slow at first sight", "Before the upgrade", "Accepted"),
+    "What to look at": ("Accuracy", "Most time", "Least accurate", "Not covered"),
 }
 _UNLABELLED = ("Gate", "Changed", "Drift", "Accuracy")  # their sentences say what they are about
 # A word that no Markdown dialect or chat turns into formatting, a link or a mention.
@@ -29,8 +28,7 @@ def as_markdown(contents: Contents, gate_reasons: Sequence[str]) -> str:
     """A summary to paste into a chat or a CI job's page."""
     found = findings(contents, gate_reasons, MOST_OF_A_KIND)
     waiting = len(waiting_ids(contents))
-    headline = f"{counted(waiting, 'change')} to review" if waiting else "no change to review"
-    lines = [f"## calib: {'the gate tripped' if gate_reasons else headline}"]
+    lines = [f"## calib: {_sentence(headline(contents, gate_reasons))}"]
     for heading, topics in _SECTIONS.items():
         items = [_item(finding) for finding in found if finding.topic in topics]
         lines += ["", f"**{heading}**", "", *items] if items else []
@@ -41,7 +39,11 @@ def as_markdown(contents: Contents, gate_reasons: Sequence[str]) -> str:
 
 def _item(finding: Finding) -> str:
     label = "" if finding.topic in _UNLABELLED else f"{finding.topic}: "
-    return f"- {label}{_inert(finding.text)}" + (f" Id `{finding.change_id}`." if finding.change_id else "")
+    return f"- {label}{_sentence(finding)}"
+
+
+def _sentence(finding: Finding) -> str:
+    return _inert(finding.text) + (f" Id `{finding.change_id}`." if finding.change_id else "")
 
 
 def _inert(text: str) -> str:
@@ -62,12 +64,13 @@ def colophon(contents: Contents) -> list[str]:
     calibration = "No calibration."
     if contents.calibrated_at:
         calibration = f"Calibration {contents.calibration_id}, {contents.calibrated_at:%Y-%m-%d}."
-    sizes = f"{counted(len(contents['sources']), 'source')}, {counted(len(contents['accuracy']), 'series')}."
+    sources = counted(contents["sources"]["source_id"].n_unique(), "source")
+    sizes = f"{sources}, {counted(len(contents['accuracy']), 'series')}."
     return [calibration, sizes, f"calib {contents.release}."]
 
 
 def as_json(contents: Contents, gate_reasons: Sequence[str], edition: str | None = None) -> str:
-    """The same for a program, with every change and every series."""
+    """The same for a program, with every finding and every series."""
     document = {
         "format_version": FORMAT_VERSION,
         "calib_version": contents.release,
@@ -83,5 +86,6 @@ def as_json(contents: Contents, gate_reasons: Sequence[str], edition: str | None
         "lost_coverage": contents["lost"].to_dicts(),
         "accuracy": contents["accuracy"].to_dicts(),
         "refused": contents["refusals"].filter(status="refused").drop("status").to_dicts(),
+        "headline": headline(contents, gate_reasons).text,
     }
     return json.dumps(document, indent=1, allow_nan=False) + "\n"

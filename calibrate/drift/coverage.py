@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from calib.calibrate.drift.periods import change_id, week_label
+from calib.calibrate.drift.periods import JOB_TIMING, change_id, week_label
 from calib.warehouse.columns import SERIES, TEXT, WHOLE, Schema
 
 LEAST_ARRIVALS = 3
@@ -28,7 +28,9 @@ def lost_coverage(periods: pl.DataFrame, ingested_weeks: Iterable[date], today: 
 
     A series is overdue by the data's own latest week, so that old history raises no alarm for being old. That week
     can't advance when everything stops, so the pipeline is judged by the calendar, from when files were ingested.
+    A traced job is never overdue, since jobs end.
     """
+    periods = periods.filter(pl.col("timing") != JOB_TIMING)
     this_week = today - timedelta(days=today.weekday())
     # One undated file says when it was ingested, and nothing of how far the measurements have got.
     telling = periods.filter(~pl.col("undated") | (pl.col("week").n_unique().over(SERIES) > 1))

@@ -1,24 +1,28 @@
 """A decided period as a row of results, with its explanation in words."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from calib.calibrate.drift.hosts import Screening
-from calib.calibrate.drift.periods import RUN_OP, Indices, Period, shape_names
-from calib.calibrate.drift.ratios import BUSIEST, CONFIGURATION, LEAST_CALLS, LEAST_SHAPES, Band
-from calib.calibrate.drift.verdicts import INTERVAL_DEVIATIONS, Decision, Trial
+from calib.calibrate.drift import wording
+from calib.calibrate.drift.bands import LEAST_CALLS
+from calib.calibrate.drift.hosts import Culprit, Screening
+from calib.calibrate.drift.job_changes import job_change
+from calib.calibrate.drift.periods import RUN_OP, Period
+from calib.calibrate.drift.ratios import LEAST_SHAPES, by_scale
+from calib.calibrate.drift.shape_changes import Change, shapes_change
+from calib.calibrate.drift.verdicts import Decision, Test, Trial
+from calib.timeline.diff import PARTS
 
-NAMED_SHAPES = 3
-NAMED_HOSTS = 6
 NEGLIGIBLE_SHARE = 0.5  # of the week's own variance: a smaller sampling error barely narrows the interval
-MINOR_SHARE = 0.1  # a shape that adds less than this, beside the one that adds most, isn't named
 
 
 def period_row(period: Period, shapes: int) -> dict[str, Any]:
     """The columns that every period has, compared or not."""
+    parts_us = period.profile.rows["time_us"][: len(PARTS)].tolist() if period.profile else None
     return period.series._asdict() | {
         "week": period.week,
         "version": period.version,
@@ -26,74 +30,109 @@ def period_row(period: Period, shapes: int) -> dict[str, Any]:
         "after": period.label,
         "shapes": shapes,
         "undated": period.loads == period.undated_loads,
+        "last_source": max(period.paths),
+        "parts_us": parts_us,
+        "traces": sorted(period.paths) if period.profile else None,
     }
 
 
 def slow_from_the_start(period: Period, screening: Screening) -> dict[str, Any]:
-    """The `hosts` and `summary` of a series' first period, if some hosts were slower than their peers."""
-    if not screening.slow:
+    """The `hosts` and `summary` of a series' first period, if some hosts or jobs were slower than their peers."""
+    if not screening.culprits:
         return {}
-    summary = _on_hosts(math.exp(screening.log_ratio), _listed("host", screening.slow), period.label)
-    return {"hosts": ",".join(sorted(screening.slow)), "summary": summary}
-
-
-def _on_hosts(ratio: float, hosts: str, when: str) -> str:
-    return f"{ratio - 1:.1%} slower on {hosts} than elsewhere in {when}."
+    return {"hosts": ",".join(sorted(screening.slow)) or None, "summary": _of_culprits(period, screening.culprits)}
 
 
 def finding(trial: Trial, decision: Decision, margin: float) -> dict[str, Any]:
     """The row of a compared period. `margin` is a fraction."""
-    comparison, log_ratio = trial.comparison, trial.comparison.log_ratio
-    low, high = trial.tests[0].interval if trial.tests else (None, None)
-    affected, affected_log_ratio = _affected(trial, decision)
-    row = period_row(trial.period, len(comparison.log_ratios)) | {
+    period, comparison, whole = trial.period, trial.comparison, trial.tests[0] if trial.tests else None
+    log_ratio = whole.log_ratio if whole else comparison.log_ratio
+    low, high = whole.interval if whole else (None, None)
+    # An earlier baseline stands as much lower as its ratio is higher.
+    baseline_log_cost = trial.baseline.level.log_cost + (whole.band.log_ratio - whole.log_ratio if whole else 0)
+    row: dict[str, Any] = period_row(period, len(comparison.log_ratios)) | {
         "before": trial.track.label,
         "ratio": None if log_ratio is None else math.exp(log_ratio),
         "ratio_low": low,
         "ratio_high": high,
         "verdict": decision.verdict,
-        "direction": None if affected_log_ratio is None else _direction(affected_log_ratio),
         "baseline_periods": trial.baseline.level.periods,
-        "baseline_cost": math.exp(trial.baseline.level.log_cost),
+        "baseline_cost": math.exp(baseline_log_cost),
         "method": comparison.method,
-        "affected": affected,
-        "affected_ratio": None if affected_log_ratio is None else math.exp(affected_log_ratio),
         "hosts": ",".join(sorted(trial.screening.slow)) or None,
         "changed_with": "; ".join(_changed_with(trial)) or None,
-        "moved_most": _moved_most(trial, decision.moved.band) if decision.moved else None,
-        "to_settle": _to_settle(trial, margin) if decision.verdict == "undecided" else None,
     }
-    return row | {"summary": _summary(row, trial)}
+    if decision.verdict == "stable":
+        return row | {"summary": f"Within the margin in {period.label}."}
+    if decision.verdict == "undecided":
+        to_settle = _to_settle(trial, margin)
+        return row | {"to_settle": to_settle, "summary": f"Undecided in {period.label}. {to_settle}"}
+    change, summary = _explained(trial, decision, row["changed_with"])
+    return row | {
+        "direction": wording.direction(change.log_ratio),
+        "affected": change.affected,
+        "affected_ratio": math.exp(change.log_ratio),
+        "moved_most": change.moved_most,
+        "summary": summary,
+        "delta_us": change.delta_us,
+        "path": period.paths[change.source_id],
+    }
 
 
-def _affected(trial: Trial, decision: Decision) -> tuple[str | None, float | None]:
-    """What changed, and its log ratio."""
-    if decision.verdict == "suspect":
-        return _listed("host", trial.screening.slow), trial.screening.log_ratio
-    if decision.moved is None:
-        return None, None
-    band = decision.moved.band
-    if band.name in (BUSIEST, CONFIGURATION):
-        names = shape_names(trial.period, trial.comparison.medians["shape"][_movers(trial, band)])
-        return "; ".join(names), band.log_ratio
-    if decision.verdict == "drift":
-        return "all runs" if trial.period.series.op == RUN_OP else band.name, band.log_ratio
-    times_us = trial.comparison.medians["time_us"][band.members]
-    return f"{band.name} of the shapes ({_micros(times_us.min())} to {_micros(times_us.max())} µs)", band.log_ratio
+def _explained(trial: Trial, decision: Decision, changed_with: str | None) -> tuple[Change, str]:
+    """The change that costs most, and a summary that begins with it."""
+    period, culprits, shifted = trial.period, trial.screening.culprits, ""
+    if decision.moved:
+        seen, moved = _as_first_doubted(trial, decision.moved), decision.moved
+        change = (
+            job_change(seen, period.profile, moved) if period.profile else shapes_change(seen, moved, decision.found)
+        )
+        doubts = [test.doubt for test in decision.moved]
+        since = doubts[0].since if all(doubts) and doubts[0] else period.label
+        shifted = f"{change.opening} from {since}{f', with {changed_with}' if changed_with else ''}.{change.details}"
+        if decision.verdict != "suspect":
+            return change, f"{shifted} Beyond that, {_of_culprits(period, culprits)}" if culprits else shifted
+    slow = Change(
+        affected="; ".join(_culprit_name(period, culprit) for culprit in culprits[: wording.NAMED]),
+        log_ratio=culprits[0].log_ratio,
+        delta_us=culprits[0].delta_us,
+        source_id=culprits[0].source_id,
+        opening="",
+    )
+    elsewhere = f" The rest: {shifted}" if shifted and trial.kept_out.culprits else ""
+    return slow, _of_culprits(period, culprits) + elsewhere
 
 
-def _micros(time_us: float) -> str:
-    return f"{time_us:,.0f}" if time_us >= 100 else f"{time_us:.3g}"
+def _as_first_doubted(trial: Trial, tests: Sequence[Test]) -> Trial:
+    """The trial with the baseline from before a late finding began, which has since been drawn towards it."""
+    offsets = np.zeros(len(trial.comparison.log_ratios))
+    for test in tests:
+        offsets[test.band.members] = test.log_ratio - test.band.log_ratio if test.doubt else offsets[test.band.members]
+    old = trial.comparison
+    return replace(
+        trial, comparison=replace(old, before_log_us=old.before_log_us - offsets, log_ratios=old.log_ratios + offsets)
+    )
 
 
-def _direction(log_ratio: float) -> str:
-    return "slower" if log_ratio > 0 else "faster"
+def _culprit_name(period: Period, culprit: Culprit) -> str:
+    if culprit.is_job:
+        return f"the job of {wording.short_path(period.paths[culprit.source_id])}"
+    return wording.listed("host", culprit.hosts)
 
 
-def _listed(noun: str, names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    more = f" and {len(ordered) - NAMED_HOSTS} more" if len(ordered) > NAMED_HOSTS else ""
-    return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(ordered[:NAMED_HOSTS])}{more}"
+def _of_culprits(period: Period, culprits: Sequence[Culprit]) -> str:
+    """Each slow host or job with its own factor, and for the costliest where that shows."""
+    first, *others = culprits
+    text = f"{wording.change(first.log_ratio)} on {_culprit_name(period, first)} than elsewhere in {period.label}"
+    if period.series.is_collective:
+        shapes = first.readings["shape"]
+        scales = by_scale(shapes, np.arange(len(shapes))).values()
+        sizes = max(scales, key=lambda its: (first.readings["time_us"][its] - first.expected_us[its]).sum())
+        rates = wording.bandwidths(period, shapes[sizes], first.expected_us[sizes], first.readings["time_us"][sizes])
+        text += f", at {wording.scale_and_sizes(shapes[sizes])} ({rates})"
+    log = "" if first.is_job else f" See {wording.short_path(period.paths[first.source_id])}."
+    rest = [f"{wording.change(its.log_ratio)} on {_culprit_name(period, its)}" for its in others]
+    return f"{text}.{log}" + (f" Also {wording.first_few(rest)}." if rest else "")
 
 
 def _changed_with(trial: Trial) -> Iterable[str]:
@@ -104,23 +143,9 @@ def _changed_with(trial: Trial) -> Iterable[str]:
         yield f"driver {', '.join(sorted(track.drivers))} → {', '.join(sorted(period.drivers))}"
     hosts = frozenset().union(*period.hosts.values())
     if track.hosts and hosts - track.hosts:
-        yield _listed("new host", hosts - track.hosts)
+        yield wording.listed("new host", hosts - track.hosts)
     elif hosts and track.hosts - hosts:
-        yield _listed("absent host", track.hosts - hosts)
-
-
-def _movers(trial: Trial, band: Band) -> Indices:
-    """The shapes that add most to a band's ratio."""
-    parts = band.weights * trial.comparison.log_ratios[band.members] * np.sign(band.log_ratio)
-    first = np.argsort(-parts, kind="stable")[:NAMED_SHAPES]
-    return band.members[first].compress(parts[first] >= MINOR_SHARE * parts.max())
-
-
-def _moved_most(trial: Trial, band: Band) -> str:
-    movers = _movers(trial, band)
-    names = shape_names(trial.period, trial.comparison.medians["shape"][movers])
-    changes = np.expm1(trial.comparison.log_ratios[movers])
-    return "; ".join(f"{name} ({change:+.0%})" for name, change in zip(names, changes, strict=True))
+        yield wording.listed("absent host", track.hosts - hosts)
 
 
 def _to_settle(trial: Trial, margin: float) -> str:
@@ -131,28 +156,16 @@ def _to_settle(trial: Trial, margin: float) -> str:
         again = f"{LEAST_SHAPES} of the earlier shapes again ({shapes} recur)"
         return f"Measure {again}, or the costliest of them {LEAST_CALLS} times a week."
     test = trial.tests[0]
-    change = math.expm1(test.band.log_ratio)
+    change = math.expm1(test.log_ratio)
     if abs(change) > margin:
         return "Measure another week: the change is beyond the margin, but could still be chance."
     # The sampling variance that would bring the interval inside the margin, or else level with the week's own.
-    room = math.log1p(margin - abs(change))
-    wanted = max((room / INTERVAL_DEVIATIONS) ** 2 - test.shared_variance, test.shared_variance * NEGLIGIBLE_SHARE)
+    shared = test.weekly_sd**2 * test.band.exposure
+    deviations = (math.log(test.interval[1]) - test.log_ratio) / math.sqrt(test.band.variance + shared)
+    wanted = max((math.log1p(margin - abs(change)) / deviations) ** 2 - shared, shared * NEGLIGIBLE_SHARE)
     if test.band.variance <= wanted:
         weekly = f"{test.weekly_sd:.1%}"
-        return f"Measure more weeks, or widen the margin: it is within chance of this, as whole weeks vary by {weekly}."
-    unit = {"runs": "runs", "calls": "calls"}.get(trial.comparison.method, "matching shapes")
+        return f"Measure more weeks, or widen the margin: it is within chance of this, as weeks may vary by {weekly}."
+    method = trial.comparison.method
+    unit = method if method in ("runs", "calls", "steps") else "matching shapes"
     return f"Measure about {math.ceil(test.band.variance / wanted)} times as many {unit}."
-
-
-def _summary(row: dict[str, Any], trial: Trial) -> str:
-    when, beside = row["after"], f", with {row['changed_with']}" if row["changed_with"] else ""
-    if row["verdict"] == "stable":
-        return f"Within the margin in {when}."
-    if row["verdict"] == "undecided":
-        return f"Undecided in {when}. {row['to_settle']}"
-    size = f"{abs(row['affected_ratio'] - 1):.1%} {row['direction']}"
-    if row["verdict"] == "suspect":
-        return _on_hosts(row["affected_ratio"], row["affected"], when)
-    place = f" in {row['affected']}" if row["verdict"] == "local" else ""
-    hosts = f" Slower still on {_listed('host', trial.screening.slow)}." if trial.screening.slow else ""
-    return f"{size}{place} from {when}{beside}.{hosts}"

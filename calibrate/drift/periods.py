@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime
+from enum import IntEnum
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,19 +15,20 @@ from numpy.typing import NDArray
 from packaging.version import InvalidVersion, Version
 
 from calib.warehouse.columns import SERIES, SHAPE_COLUMNS, SHAPE_KEY, TEXT
-from calib.warehouse.operations import describe_shape, in_family
+from calib.warehouse.operations import COLLECTIVES, in_family
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Records = NDArray[np.void]
 
 RUN_OP = "training_step"
+JOB_TIMING = "step"  # of the series of a traced job
 ABSENT = -1  # a dimension that the shape doesn't have
 MAD_TO_SD = 1.4826
 MEDIAN_VARIANCE = np.pi / 2  # of a normal sample's median, over that of its mean
 ROUNDING_US = 0.5
 ID_BYTES = 5
-LONGEST_NAME = 80
+LEAST_CALL_SD = 0.03  # assumed, not fitted: the spread between repeats of a call
 
 # A year of 200 series is 10,000 periods, and a frame operation for each step of each would take minutes.
 # Shapes of one `group` share a kernel, so their errors are clustered.
@@ -34,7 +36,20 @@ SHAPE = np.dtype([("key", "u8"), ("group", "u8"), ("operator", "u8"), ("dims", "
 _TIMED = [("shape", SHAPE), ("time_us", "f8"), ("calls", "i8"), ("log_sd", "f8"), ("source_id", "i8")]
 # A shape in one source. `source_order` breaks ties by the source's content, not by when it was ingested.
 READING = np.dtype([*_TIMED, ("hosts", "u8"), ("source_order", "u8")])
-MEDIAN = np.dtype([*_TIMED, ("noise", "f8")])  # a shape in one period; `noise` is the variance of its log time
+# A shape in one period. `noise` is the variance of its log time.
+MEDIAN = np.dtype([*_TIMED, ("noise", "f8"), ("sources", "i8")])
+# A part, operator or kernel in a job's mean step. A kernel's `owner` is the key of its operator, or 0.
+ROW = np.dtype(
+    [("key", "u8"), ("kind", "u1"), ("owner", "u8"), ("communication", "?"), ("calls", "f8"), ("time_us", "f8")]
+)
+
+
+class Row(IntEnum):
+    """The `kind` of a ROW record."""
+
+    PART = 0
+    OPERATOR = 1
+    KERNEL = 2
 
 
 class Series(NamedTuple):
@@ -52,6 +67,33 @@ class Series(NamedTuple):
         """A sort key, with missing labels first."""
         return tuple((label is not None, label or "") for label in self)
 
+    @property
+    def is_collective(self) -> bool:
+        """Whether it has scales: ranks and nodes."""
+        return self.op in COLLECTIVES
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether it is a benchmark of a collective."""
+        return self.is_collective and self.timing == "benchmark"
+
+    @property
+    def pool(self) -> str:
+        """A name for the series whose weeks are likely to vary about as much."""
+        return f"{'collectives' if self.is_collective else 'others'} {self.timing}"
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """A traced job's step: ROW records by key, and their times in each traced step. `flops` is 0 without shapes."""
+
+    name: str | None
+    world_size: int
+    flops: float
+    rows: Records
+    steps_us: Array
+    runs: tuple[int, ...]  # equal for the ranks that were recorded together
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Period:
@@ -66,6 +108,9 @@ class Period:
     drivers: frozenset[str]
     loads: frozenset[datetime]
     undated_loads: frozenset[datetime]
+    paths: Mapping[int, str]  # by source
+    profile: Profile | None = None
+    old_reader: bool = False  # whether the first release read some of its traces
 
     @property
     def label(self) -> str:
@@ -123,6 +168,7 @@ def shape_medians(readings: Records) -> Records:
 
     medians = np.empty(len(starts), MEDIAN)
     medians["shape"], medians["source_id"], medians["calls"] = middle["shape"], middle["source_id"], calls
+    medians["sources"] = sources
     medians["time_us"] = (middle["time_us"] + readings["time_us"][starts + sources // 2]) / 2
     medians["log_sd"] = np.where(calls > 1, np.sqrt(within + between), np.nan)
     # Older profilers round to whole microseconds, and no number of calls averages that out of a median.
@@ -135,6 +181,16 @@ def match_shapes(ours: Records, theirs: Records) -> tuple[Indices, Indices]:
     """The positions, in each of two sets of records, of the shapes that they share."""
     _, here, there = np.intersect1d(ours["shape"]["key"], theirs["shape"]["key"], True, return_indices=True)
     return here, there
+
+
+def dimension(shapes: Records, name: str) -> NDArray[np.int64]:
+    """One shape column of SHAPE records."""
+    return np.asarray(shapes["dims"][:, list(SHAPE_COLUMNS).index(name)])
+
+
+def can_be_fitted(series: Series, shapes: Records) -> NDArray[np.bool_]:
+    """All SHAPE records but collectives of unknown nodes, which a model would take for one node."""
+    return np.asarray((dimension(shapes, "nodes") != ABSENT) | (not series.is_collective))
 
 
 def robust_sd(values: Array) -> float:
@@ -162,16 +218,6 @@ def _shape_columns(shapes: Records, operators: Mapping[int, str]) -> list[pl.Ser
     return columns
 
 
-def shape_names(period: Period, shapes: Records) -> list[str]:
-    """Some of a period's shapes, as a person would write them."""
-    if period.series.op == RUN_OP:
-        names = [period.operators[code] for code in shapes["operator"].tolist()]
-        return [
-            name if len(name) <= LONGEST_NAME else name[:LONGEST_NAME].rpartition(" ")[0] + " ..." for name in names
-        ]
-    return series_frame(period.series, shapes, period.operators).select(describe_shape()).to_series().to_list()
-
-
 def hash_probe() -> int:
     """Differs between builds of Polars whose shape keys would differ."""
     return int(pl.select(pl.struct(text=pl.lit("probe"), number=pl.lit(1)).hash()).item())
@@ -184,8 +230,10 @@ def split_periods(observed: pl.DataFrame) -> Iterator[Period]:
     described = coded.group_by(*SERIES, "week", "version").agg(
         "row",
         pl.col("driver").drop_nulls().unique(),
+        pl.col("old_reader").any(),
         operators=pl.struct("operator_code", "operator").filter(pl.col("operator").is_not_null()).unique(),
         hosts=pl.struct("hosts_code", "hosts").filter(pl.col("hosts").is_not_null()).unique(),
+        paths=pl.struct("source_id", "path").unique(),
         loads=pl.col("loaded_at").unique(),
         undated_loads=pl.col("loaded_at").filter("undated").unique(),
     )
@@ -203,11 +251,17 @@ def whole_periods(parts: Iterable[Period]) -> list[Period]:
 def _joined(parts: list[Period]) -> Period:
     readings = np.concatenate([part.readings for part in parts]) if len(parts) > 1 else parts[0].readings
     order = np.lexsort((readings["hosts"], readings["source_order"], readings["time_us"], readings["shape"]["key"]))
+    return replace(joined_origins(parts), readings=readings.take(order))
+
+
+def joined_origins(parts: Sequence[Period]) -> Period:
+    """The first part, with the names, hosts and sources of them all."""
     return replace(
         parts[0],
-        readings=readings.take(order),
+        paths={source: path for part in parts for source, path in part.paths.items()},
         operators={code: name for part in parts for code, name in part.operators.items()},
         hosts={code: names for part in parts for code, names in part.hosts.items()},
+        old_reader=any(part.old_reader for part in parts),
         drivers=frozenset().union(*(part.drivers for part in parts)),
         loads=frozenset().union(*(part.loads for part in parts)),
         undated_loads=frozenset().union(*(part.undated_loads for part in parts)),
@@ -252,6 +306,8 @@ def _period(row: dict[str, Any], readings: Records) -> Period:
         operators={its["operator_code"]: its["operator"] for its in row["operators"]},
         hosts={its["hosts_code"]: frozenset(its["hosts"].split(",")) for its in row["hosts"]},
         drivers=frozenset(row["driver"]),
+        old_reader=row["old_reader"],
+        paths={its["source_id"]: its["path"] for its in row["paths"]},
         loads=frozenset(row["loads"]),
         undated_loads=frozenset(row["undated_loads"]),
     )

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from calib.calibrate.accuracy import summarise
 from calib.calibrate.drift.detector import JudgedPeriod
-from calib.calibrate.drift.periods import RUN_OP, Array, Records, Series, series_frame
+from calib.calibrate.drift.periods import RUN_OP, Array, Records, Series, can_be_fitted, series_frame
 from calib.calibrate.drift.state import SeriesState, fitted_calls, typical_us
 from calib.warehouse.devices import Catalogue, Device
 from calib.warehouse.operations import COLLECTIVES
@@ -62,18 +62,22 @@ class Replay:
 def replay_of(outcome: JudgedPeriod, catalogue: Catalogue, seed: int) -> Replay | None:
     """What scoring a period takes, if an operation's model came before it."""
     period, series, earlier = outcome.period, outcome.period.series, outcome.earlier
-    if earlier is None or series.op == RUN_OP or not len(outcome.medians):
+    if earlier is None or series.op == RUN_OP or period.profile:
         return None
     # As in a calibration, the collectives of one place share a model.
     fitted_together = [series._replace(op=op) for op in COLLECTIVES] if series.op in COLLECTIVES else [series]
     known = tuple(_known(earlier[its]) for its in fitted_together if its in earlier)
-    medians = outcome.medians[:MOST_SCORED]  # in the order of a hash, so a fair sample
+    # They are in the order of a hash, so the first are a fair sample.
+    medians = outcome.medians[can_be_fitted(series, outcome.medians["shape"])][:MOST_SCORED]
+    if not len(medians) or not any(len(part.shapes) for part in known):
+        return None
     arrived = _Timed(series, period.operators, medians["shape"], medians["time_us"], medians["calls"])
     return Replay(known, arrived, catalogue.resolve(series.device), seed)
 
 
 def _known(state: SeriesState) -> _Timed:
     known = state.current()
+    known = known[can_be_fitted(state.series, known["shape"])]
     return _Timed(state.series, state.operators, known["shape"], typical_us(known), fitted_calls(known))
 
 

@@ -1,19 +1,31 @@
 """What is kept of a series between weeks: running sums per shape, so that no earlier week is read again."""
 
+import io
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from datetime import datetime
-from typing import Any, NamedTuple
+from datetime import date, datetime
 
 import msgspec
 import numpy as np
 import polars as pl
 from isal import isal_zlib
 
-from calib.calibrate.drift.periods import RUN_OP, SHAPE, Array, Period, Records, Series, match_shapes, shape_frame
+from calib.calibrate.drift.noise import Evidence
+from calib.calibrate.drift.periods import (
+    JOB_TIMING,
+    RUN_OP,
+    SHAPE,
+    Array,
+    Period,
+    Profile,
+    Records,
+    Series,
+    match_shapes,
+    shape_frame,
+)
 from calib.warehouse.columns import SERIES, TEXT
 
-KEPT_MOVES = 52
 KEPT_VERSIONS = 8
 RECENT_PERIODS = 5  # a fit takes each shape's median over this many
 AMPLE_SHAPES = 5000  # older shapes add nothing to a fit that has this many newer ones
@@ -59,29 +71,69 @@ class Baseline:
     log_us: Array
     periods: Array
     level: Level
+    old_reader: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    """A band's periods that have all been beyond the margin on one side, so far within chance.
+
+    They join the baseline and draw it towards them, by `shift`. Were that forgotten, a missed step would stay missed.
+    """
+
+    since: str
+    log_ratio: float  # their mean, against the baseline before them
+    periods: int
+    baseline_share: float  # 1/j, for that baseline of j periods
+    shift: float
+
+    @classmethod
+    def of(cls, label: str, log_ratio: float, exposure: float, replaces_baseline: bool) -> "Doubt":
+        """The doubt that one period raises."""
+        return cls(label, log_ratio, 1, exposure - 1, log_ratio * (1 if replaces_baseline else 1 - 1 / exposure))
+
+    @property
+    def exposure(self) -> float:
+        """The multiple of one period's variance that the mean has."""
+        return 1 / self.periods + self.baseline_share
+
+    def including(self, log_ratio: float, exposure: float, margin: float) -> "Doubt | None":
+        """With one more period, given against today's baseline; None if that period has come back."""
+        own = log_ratio + self.shift
+        if own * self.log_ratio < 0 or abs(math.expm1(own)) <= margin:
+            return None
+        mean = (self.log_ratio * self.periods + own) / (self.periods + 1)
+        shift = self.shift + log_ratio * (1 - 1 / exposure)
+        return replace(self, log_ratio=mean, periods=self.periods + 1, shift=shift)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Track:
-    """One version's running sums. Its label, drivers and hosts are those of its last period."""
+    """One version's running sums. Its week, label, drivers, hosts and profile are those of its last period."""
 
     version: str | None = None
     known: Records = field(default_factory=lambda: np.zeros(0, KNOWN))
     regime: int = 0  # the number of the period that began it
     own_level: Level = Level()
     regime_level: Level = Level()
+    doubts: dict[str, Doubt] = field(default_factory=dict)  # by band
+    week: date = date.min
     label: str = ""
+    profile: Profile | None = None
+    old_reader: bool = False  # of any period
     drivers: frozenset[str] = frozenset()
     hosts: frozenset[str] = frozenset()
     loads: frozenset[datetime] = frozenset()
     undated_loads: frozenset[datetime] = frozenset()
 
     def baseline(self, version: str | None) -> Baseline:
-        """A version's own earlier periods if this is its track, else all since the last change."""
-        scope, level = ("own", self.own_level) if version == self.version else ("regime", self.regime_level)
-        known = self.known.compress(self.known[f"{scope}_periods"] > 0)
-        periods = known[f"{scope}_periods"].astype(float)
-        return Baseline(known, known[f"{scope}_log_sum"] / periods, periods, level)
+        """Each shape's earlier periods in this very version if it has any, else all since the last change."""
+        known = self.known.compress(self.known["regime_periods"] > 0)
+        is_own = (known["own_periods"] > 0) & (version == self.version)
+        log_sums = np.where(is_own, known["own_log_sum"], known["regime_log_sum"])
+        periods = np.where(is_own, known["own_periods"], known["regime_periods"]).astype(float)
+        level = self.own_level if version == self.version else self.regime_level
+        return Baseline(known, log_sums / periods, periods, level, self.old_reader)
 
     def arrived_with(self, period: Period) -> bool:
         """Whether undated files on one side were loaded together with files on the other."""
@@ -93,9 +145,11 @@ class Track:
         known["own_log_sum"] = known["own_periods"] = 0
         return replace(self, known=known, own_level=Level())
 
-    def restarted(self, number: int, log_shifts: Array) -> "Track":
-        """The start of a new regime, in which each known shape is expected to have moved by its shift."""
-        return Track(known=rescaled(self.known, log_shifts), regime=number)
+    def restarted(self, number: int, log_shifts: Array, untouched: np.typing.NDArray[np.bool_]) -> "Track":
+        """The start of a new regime, in which each known shape but the untouched is expected to move by its shift."""
+        known = rescaled(self.known, log_shifts)
+        known[untouched] = self.known[untouched]
+        return Track(version=self.version, known=known, regime=number)
 
     def including(
         self, period: Period, medians: Records, hosts: frozenset[str], number: int, log_cost: float
@@ -107,7 +161,11 @@ class Track:
             regime=self.regime,
             own_level=self.own_level.including(log_cost),
             regime_level=self.regime_level.including(log_cost),
+            doubts=self.doubts,
+            old_reader=self.old_reader or period.old_reader,
+            week=period.week,
             label=period.label,
+            profile=period.profile,
             drivers=period.drivers,
             hosts=hosts,
             loads=self.loads | period.loads,
@@ -168,25 +226,18 @@ def _without_stale(known: Records) -> Records:
     return known.compress(np.isin(known["period"], numbers[newer < np.maximum(AMPLE_SHAPES, counts)]))
 
 
-class Move(NamedTuple):
-    """A past log ratio, scaled to the noise of one period."""
-
-    size: float
-    was_change: bool = False
-    was_upgrade: bool = False  # from one version to another
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SeriesState:
-    """The last of `tracks` is that of the latest period. `moves` are by band."""
+    """The last of `tracks` is that of the latest period. `evidence` is by band."""
 
     series: Series
     tracks: tuple[Track, ...] = ()
     versions: tuple[str | None, ...] = ()  # of every period so far
     operators: dict[int, str] = field(default_factory=dict)
-    moves: dict[str, tuple[Move, ...]] = field(default_factory=dict)
+    evidence: dict[str, Evidence] = field(default_factory=dict)
     suspects: frozenset[str] = frozenset()
     accepted_hosts: frozenset[str] = frozenset()
+    accepts_slow_jobs: bool = False  # for as long as every period has some
     last_rise: float = 0.0  # the log ratio of the latest period, if it was a slowdown
 
     def track_before(self, version: str | None) -> Track | None:
@@ -214,7 +265,7 @@ class SeriesState:
 
 def training_frame(states: Iterable[SeriesState]) -> pl.DataFrame:
     """Each operation's current shapes with `time_us`, `calls`, `log_sd`, `version`, `source_id` and `rescaled`."""
-    frames = [_training(state) for state in states if state.series.op != RUN_OP]
+    frames = [_training(state) for state in states if state.series.op != RUN_OP and state.series.timing != JOB_TIMING]
     return pl.concat(frames or [_training(SeriesState(series=Series(*[""] * len(SERIES)), tracks=(Track(),))).clear()])
 
 
@@ -234,13 +285,15 @@ def _training(state: SeriesState) -> pl.DataFrame:
 
 def pack(state: SeriesState) -> bytes:
     """A state as plain data."""
-    return isal_zlib.compress(msgspec.msgpack.encode(state, enc_hook=np.ndarray.tobytes))
+
+    def saved(array: Records) -> bytes:
+        np.save(buffer := io.BytesIO(), array, allow_pickle=False)
+        return buffer.getvalue()
+
+    return isal_zlib.compress(msgspec.msgpack.encode(state, enc_hook=saved))
 
 
 def unpack(packed: bytes) -> SeriesState:
     """The state that this release packed."""
-
-    def records(_: type, content: Any) -> Records:
-        return np.frombuffer(bytes(content), KNOWN)
-
-    return msgspec.msgpack.decode(isal_zlib.decompress(packed), type=SeriesState, dec_hook=records)
+    content = isal_zlib.decompress(packed)
+    return msgspec.msgpack.decode(content, type=SeriesState, dec_hook=lambda _, saved: np.load(io.BytesIO(saved)))

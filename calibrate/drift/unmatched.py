@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib.calibrate.drift.periods import Array, Indices, Period, Records, series_frame
+from calib.calibrate.drift.periods import Array, Indices, Period, Records, can_be_fitted, series_frame
 from calib.calibrate.drift.state import Baseline
 from calib.warehouse.devices import Device
 from calib.warehouse.operations import MEMORY_BOUND
@@ -33,12 +33,22 @@ def expect(
     period: Period, medians: Records, baseline: Baseline, device: Device, seed: int, least: int
 ) -> Expected | None:
     """Predict the new shapes that are like the baseline's. Elsewhere a model's bias would pass for a change."""
-    if min(len(medians), len(baseline.known)) < least or _may_be_another_job(period):
+    usable_before = can_be_fitted(period.series, baseline.known["shape"])
+    medians = medians[can_be_fitted(period.series, medians["shape"])]
+    # Two readers may size one call differently, and a model would take that for a change.
+    if (
+        min(len(medians), usable_before.sum()) < least
+        or _may_be_another_job(period)
+        or period.old_reader != baseline.old_reader
+    ):
         return None
     from calib.calibrate.models import fit_model, held_out_log_errors
 
     # Records are in the order of a hash, so the first are a fair sample.
-    before, before_us = baseline.known["shape"][:MOST_SHAPES], np.exp(baseline.log_us[:MOST_SHAPES])
+    before, before_us = (
+        baseline.known["shape"][usable_before][:MOST_SHAPES],
+        np.exp(baseline.log_us[usable_before][:MOST_SHAPES]),
+    )
     medians = medians[:MOST_SHAPES]
     near, nearest = _neighbours(before, medians["shape"])
     if near.sum() < least:

@@ -11,7 +11,7 @@ from calib import Warehouse
 from calib.commands.drift import judged_history, lost_series, updated_history
 from calib.warehouse.errors import CalibError, WarehouseError
 from calib.warehouse.store.database import Database
-from tests.calibrate.drift.weeks import all_reduces, gemms, history, measured, monday, saved
+from tests.calibrate.drift.weeks import all_reduces, gemms, history, measured, monday, saved, upgraded
 
 
 def lost(warehouse):
@@ -45,7 +45,7 @@ def test_the_gate_trips_until_the_change_is_accepted_and_ids_survive_later_weeks
     weeks = history(gemms(20), [1, 1, 1.2, 1.2], week_sd=0)
     load([pl.concat(weeks[:3])])
     first = cli("drift", "--gate", "--format", "json")
-    assert (first.status, [row["verdict"] for row in first.rows]) == (3, ["stable", "drift"])
+    assert (first.status, [row["verdict"] for row in first.rows]) == (3, ["undecided", "drift"])
     change = first.rows[1]["change_id"]
     assert f"{change} gemm bf16 h100_sxm lab: " in first.err
 
@@ -101,7 +101,7 @@ def test_drift_works_where_nothing_can_be_written(stepped, monkeypatch):
         raise WarehouseError("Read-only file system")
 
     monkeypatch.setattr(Database, "writing", refuse)
-    assert stepped.drift()["verdict"].to_list() == ["drift", "stable", "drift"]
+    assert stepped.drift()["verdict"].to_list() == ["drift", "undecided", "drift"]
 
 
 def test_undated_unlabelled_files_loaded_together_raise_no_alarm(load):
@@ -113,7 +113,7 @@ def test_undated_unlabelled_files_loaded_together_raise_no_alarm(load):
 
 
 def test_a_job_of_three_shapes_is_judged_by_its_calls(load):
-    weeks = history(pl.concat([gemms(3)] * 50), [1, 1.1], call_sd=0.05, week_sd=0)
+    weeks = upgraded(pl.concat([gemms(3)] * 50), 1.1, call_sd=0.05, week_sd=0)
     [row] = load(weeks).drift().to_dicts()
     assert (row["verdict"], row["method"], row["shapes"]) == ("drift", "calls", 3)
     error = np.sqrt(2 * 0.01**2 + 2 * np.pi / 2 * 0.05**2 / 150)
@@ -191,7 +191,7 @@ def test_runs_are_told_apart_by_their_own_settings_so_a_new_mix_is_no_change(loa
     fast, slow = [1000, 1002, 998], [500, 501, 499]
     weeks = [{"a": fast, "b": slow[:1]}, {"a": fast[:1], "b": slow}, {"a": fast, "b": [460, 461, 459]}]
     rows = load([runs(weeks)]).drift()
-    assert rows["verdict"].to_list() == ["stable", "local"]
+    assert rows["verdict"].to_list() == ["undecided", "local"]
     assert rows["affected"][1] == "model=7b method=b n_gpus=8 (by tokens/s)"
 
 

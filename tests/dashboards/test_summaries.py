@@ -34,7 +34,7 @@ def test_the_summary_says_why_the_gate_tripped_what_changed_and_what_to_look_at(
         refusals=[{"path": "/a", "status": "refused"}, {"path": "/b", "status": "skipped"}],
     )
     assert as_markdown(made, ["Slower: calib accept c0ffee0000", "norm is over 30%."]).splitlines()[:17] == [
-        "## calib: the gate tripped",
+        "## calib: the gate tripped. gemm bf16 on h100_sxm: 20.0% slower from 2026-W10. Id `c0ffee0000`.",
         "",
         "**Why the gate tripped**",
         "",
@@ -77,10 +77,7 @@ def test_a_series_that_stopped_arriving_is_named():
 
 def test_a_tiny_series_does_not_hide_the_worst_well_measured_one():
     made = contents(accuracy=[scored(90.0, shapes=5, op="loss"), scored(25.0), scored(12.0, op="norm")])
-    assert [text.split(" bf16")[0] for text in sentences(made, "Least accurate")] == [
-        "loss",
-        "gemm",
-    ]
+    assert [text.split(" bf16")[0] for text in sentences(made, "Least accurate")] == ["gemm"]
 
 
 def test_many_changes_are_cut_to_the_largest_in_markdown_and_all_kept_in_json():
@@ -116,7 +113,8 @@ def test_a_figure_that_is_not_finite_is_null_in_json():
 def test_a_name_is_only_ever_text_in_markdown(name):
     text = as_markdown(contents(drift=[change(device=name)]), [])
     parser = MarkdownIt("gfm-like")
-    [line] = [token for token in parser.parse(text) if token.type == "inline" and "slower" in token.content]
+    heading, line = [token for token in parser.parse(text) if token.type == "inline" and "slower" in token.content]
+    assert heading.content.endswith(line.content)
     assert {child.type for child in line.children} == {"text", "code_inline"}
     assert f"on {' '.join(name.split())}: 20.0%" in "".join(child.content for child in line.children)
     assert not {"@", "#", "$"} & {letter for child in line.children if child.type == "text" for letter in child.content}

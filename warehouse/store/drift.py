@@ -37,6 +37,18 @@ def acceptances(connection: Connection) -> pl.DataFrame:
     return query(connection, "from _store.acceptances order by change_id")
 
 
+def settled(connection: Connection) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The weeks, and the changes in them, as of the last upgrade or rereading."""
+    return query(connection, "from _store.settled_weeks"), query(connection, "from _store.settled_changes")
+
+
+def settle(connection: Connection, weeks: pl.DataFrame, changes: pl.DataFrame) -> None:
+    """Replace what is settled. The caller holds the transaction."""
+    for table, rows in (("settled_weeks", weeks), ("settled_changes", changes)):
+        connection.execute(f"delete from _store.{table}")
+        insert(connection, table, rows)
+
+
 def replace_weeks(
     connection: Connection,
     after: date,

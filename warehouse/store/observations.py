@@ -1,5 +1,6 @@
 """Measurements reduced to one row per shape, source and week, which is all that fits and drift tests need."""
 
+from collections.abc import Sequence
 from datetime import date, timedelta
 
 import polars as pl
@@ -14,7 +15,8 @@ MAD_TO_SD = 1.4826
 _WEEK = "date_trunc('week', measured_at)::date"
 # An undated row's date is that of its ingestion, and stays so when its file grows and is ingested again.
 _ORIGIN = """
-    driver, dated_by = 'ingestion' as undated, digest as source_order,
+    source_id in (select source_id from _store.traces where not has_kernels) as old_reader,
+    path, driver, dated_by = 'ingestion' as undated, digest as source_order,
     case when dated_by = 'ingestion' then rows.measured_at else ingested_at end as loaded_at
 """
 _OBSERVATIONS = f"""
@@ -35,20 +37,24 @@ select rows.* exclude (measured_at), {_ORIGIN} from rows join _store.sources usi
 
 
 def source_weeks(connection: Connection) -> pl.DataFrame:
-    """Each `week` and `source_id` with measurements or runs: the `measurements`, and the source's `stamp`."""
+    """Each `week` and `source_id`: its `measurements`, `runs` and `kernel_rows`, and the source's `stamp`."""
     return query(
         connection,
         f"""
         with cells as (
             select {_WEEK} as week, source_id, count(*) as measurements from _store.measurements group by all
-            union all
-            select distinct {_WEEK}, source_id, 0 from _store.runs
+            union all by name
+            select {_WEEK} as week, source_id, count(*) as runs from _store.runs group by all
+            union all by name
+            select {_WEEK} as week, source_id, 1 + count(calls) as kernel_rows
+            from _store.traces join _store.sources using (source_id) left join _store.kernel_totals using (source_id)
+            where has_kernels group by all
         ), job_sizes as (  -- a rank that comes late changes the collectives of those before it
             select source_id, count(*) over (partition by job) as job_size from _store.jobs
         )
-        select week, source_id, sum(measurements)::bigint as measurements,
+        select week, source_id, coalesce(sum(columns(['measurements', 'runs', 'kernel_rows'])), 0)::bigint,
                [digest, device, cluster, framework, version, measured_at::text, dated_by, ingested_at::text,
-                job_size::text]::text as stamp
+                job_size::text, revision::text]::text as stamp
         from cells join _store.sources using (source_id) left join job_sizes using (source_id)
         group by all order by week, source_id
         """,
@@ -68,6 +74,35 @@ def observations(connection: Connection, cells: pl.DataFrame) -> pl.DataFrame:
         "highest": cells["source_id"].max(),
     }
     return query(connection, _OBSERVATIONS, bounds)
+
+
+def traced_steps(connection: Connection, sources: Sequence[int]) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
+    """Some traces, their steps, and each step's totals by kernel (on a CPU, by operator)."""
+    chosen = f"source_id between {min(sources)} and {max(sources)} and source_id in (select unnest($sources))"
+    traces = f"""
+        with rows as (select source_id, measured_at from _store.sources where {chosen})
+        select source_id, date_trunc('week', rows.measured_at)::date as week, device, cluster, framework, version,
+               hosts, world_size, job_name, coalesce(jobs.job, source_id) as run, {_ORIGIN}
+        from rows join _store.sources using (source_id) join _store.traces using (source_id)
+        left join _store.jobs using (source_id)
+        where device is not null and source_id not in (
+            select source_id from _store.measurements where {chosen} and excluded = 'dated in the future'
+        )
+        order by week, digest
+    """
+    steps = f"""
+        with work as (select source_id, step, sum(flops) as flops from _store.measurements where {chosen} group by all)
+        select steps.*, coalesce(flops, 0) as flops from (from _store.steps where {chosen}) as steps
+        left join work on work.source_id = steps.source_id and work.step is not distinct from steps.step
+    """
+    work = f"""
+        select source_id, step, name, operator, communication, calls, time_us from kernel_totals where {chosen}
+        union all
+        select source_id, step, null, operator, bool_or(ranks is not null), count(*), sum(time_us)
+        from _store.measurements where {chosen} and timing = 'host' and time_us > 0 group by source_id, step, operator
+    """
+    first, second, third = (query(connection, sql, {"sources": list(sources)}) for sql in (traces, steps, work))
+    return first, second, third
 
 
 def dated_runs(connection: Connection) -> pl.DataFrame:

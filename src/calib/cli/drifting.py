@@ -34,7 +34,7 @@ def drift(
         say("Nothing to compare yet. That takes two weeks or versions of a series, with dates or a --cluster.")
         suggest("calib ingest PATH --cluster NAME --measured-at DATE")
         return
-    tripping = rows.filter("gate").sort("week", descending=True, maintain_order=True)
+    tripping = _by_cost(rows.filter("gate"))
     _explain(rows, tripping)
     suggest("calib accept CHANGE_ID --note TEXT" if len(tripping) else "calib fit")
     if gate and len(tripping):
@@ -65,21 +65,27 @@ def _series() -> "pl.Expr":
     """A series in few words: its timing only where it isn't the usual one."""
     import polars as pl
 
-    timing = pl.when(~pl.col("timing").is_in(["benchmark", "run"])).then("timing")
+    timing = pl.when(~pl.col("timing").is_in(["benchmark", "run", "step"])).then("timing")
     labels = pl.concat_str("op", "dtype", "device", "cluster", "framework", timing, separator=" ", ignore_nulls=True)
     return labels.replace("", "all series").alias("series")
 
 
+def _by_cost(rows: "pl.DataFrame") -> "pl.DataFrame":
+    """Slowdowns before speed-ups, and the most time first; then the newest."""
+    import polars as pl
+
+    keys = (pl.col("direction") == "slower", pl.col("delta_us").abs(), "week")
+    return rows.sort(keys, descending=True, nulls_last=True, maintain_order=True)
+
+
 def _comparisons_view(rows: "pl.DataFrame") -> "pl.DataFrame":
-    """Changes first, the newest on top."""
+    """What holds the gate, then the other changes, then the rest."""
     import polars as pl
 
     from calib.cli.output import with_interval
 
     urgency = pl.col("verdict").replace_strict({"undecided": 1, "stable": 2}, default=0)
-    ordered = rows.with_row_index().sort(
-        ~pl.col("gate"), urgency, "week", "index", descending=[False, False, True, False]
-    )
+    ordered = _by_cost(rows).sort(~pl.col("gate"), urgency, maintain_order=True)
     return ordered.select(
         _series(),
         "after",
@@ -92,10 +98,14 @@ def _comparisons_view(rows: "pl.DataFrame") -> "pl.DataFrame":
 def _explain(rows: "pl.DataFrame", tripping: "pl.DataFrame") -> None:
     counts = dict(rows["verdict"].value_counts().iter_rows())
     tally = ", ".join(f"{counts[verdict]:,} {verdict}" for verdict in BY_URGENCY if verdict in counts)
-    say(f"\nAt a margin of {rows['margin'][0]:g}%: {tally}. Latest changes not yet accepted: {len(tripping):,}.")
+    say(f"\nAt a margin of {rows['margin'][0]:g}%: {tally}. Findings not yet accepted: {len(tripping):,}.")
     for row in tripping.head(EXPLAINED).with_columns(_series()).iter_rows(named=True):
         say(f"{row['change_id']} {row['series']}: {row['summary']}")
         if row["moved_most"]:
             say(f"    Moved most: {row['moved_most']}")
+        if effects := len(rows.filter(cause_id=row["cause_id"])) - 1 if row["cause_id"] else 0:
+            say(f"    It also shows in {effects:,} more series, which this id accepts too.")
+    if (rows["method"] == "too few").all():
+        say("Nothing could be compared: too few shapes or configurations were measured twice.")
     if "undecided" in counts:
         say("The `to_settle` column of --format csv says what would settle each undecided one.")

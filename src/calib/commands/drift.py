@@ -38,7 +38,7 @@ def drift(context: Context, *, margin: float | None = None) -> pl.DataFrame:
 
 
 def accept(context: Context, *change_ids: str, all: bool = False, note: str | None = None) -> pl.DataFrame:
-    """Mark changes or lost coverage as known, so that the gate passes. Accepted slow hosts count in fits again."""
+    """Mark changes or lost coverage as known, each with its whole finding. Accepted slow hosts count in fits again."""
     if bool(change_ids) == all:
         raise CalibError("Name the changes to accept, or pass --all, but not both. `calib drift` lists their ids.")
     if not all:
@@ -69,8 +69,10 @@ def _acceptable(context: Context) -> pl.DataFrame:
     other = reported.filter(pl.col("margin") != context.settings.margin, pl.col("verdict").is_in(CHANGES))
     lost = lost_series(context, history).with_columns(week="last_week", verdict=pl.lit(LOST), after=pl.lit(None, TEXT))
     # Of two verdicts on one period, the one that the user was last shown comes first.
-    frames = [frame.select(*ACCEPTED_COLUMNS, "week", "accepted") for frame in (other, current, lost)]
-    return pl.concat(frames).unique("change_id", keep="first", maintain_order=True)
+    cause = pl.coalesce("cause_id", "change_id")
+    frames = (other, current, lost.with_columns(cause_id="change_id"))
+    columns = (*ACCEPTED_COLUMNS, "week", "accepted", cause)
+    return pl.concat(frame.select(columns) for frame in frames).unique("change_id", keep="first", maintain_order=True)
 
 
 def judged_history(context: Context) -> History:
@@ -87,6 +89,11 @@ def updated_history(context: Context, jobs: int | None = None, scheduler: str | 
     history.save(context.database)
     _warn_of_early_suspects(history.periods)
     return history
+
+
+def settle(context: Context) -> None:
+    """Before sources are read again: whatever the new reading finds in the weeks so far won't hold the gate."""
+    judged_history(context).settle()
 
 
 def lost_series(context: Context, history: History) -> pl.DataFrame:
@@ -121,7 +128,8 @@ def _named(known: pl.DataFrame, change_ids: list[str]) -> pl.DataFrame:
     if unknown := [text for text in change_ids if text not in known["change_id"]]:
         ids = ", ".join(map(repr, unknown))
         raise CalibError(f"No change has the id {ids}, so nothing was accepted. `calib drift` lists the ids.")
-    chosen = known.filter(pl.col("change_id").is_in(change_ids))
+    is_named = pl.col("change_id").is_in(change_ids)
+    chosen = known.filter(is_named.any().over("cause_id")).sort(~is_named, maintain_order=True)
     for change_id, verdict in chosen.select("change_id", "verdict").iter_rows():
         if verdict in ("stable", "undecided"):
             log.warning("%s is %s, so it didn't trip the gate at this margin.", change_id, verdict)

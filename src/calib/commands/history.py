@@ -12,17 +12,21 @@ import xxhash
 
 from calib.calibrate.drift import results
 from calib.calibrate.drift.detector import DriftDetector
-from calib.calibrate.drift.periods import Period, hash_probe, split_periods, whole_periods
+from calib.calibrate.drift.jobs import trace_periods
+from calib.calibrate.drift.periods import Period, hash_probe, split_periods
 from calib.calibrate.drift.prospective import Replay, replay_of
 from calib.calibrate.drift.runs import run_observations
 from calib.calibrate.drift.state import SeriesState, pack, unpack
 from calib.options import Progress
 from calib.settings import Settings
 from calib.version import __version__
+from calib.warehouse.columns import SHAPE_KEY
+from calib.warehouse.store import devices
 from calib.warehouse.store import drift as store
 from calib.warehouse.store.database import Database, transaction
-from calib.warehouse.store.observations import dated_runs, observations, source_weeks
+from calib.warehouse.store.observations import dated_runs, observations, source_weeks, traced_steps
 
+RULES = 2  # raise it when the tests or the stored states change, so that stored verdicts are computed again
 BATCH_MEASUREMENTS = 250_000
 BATCH_REPLAYED_SHAPES = 500_000
 KEPT_WEEKS = 3  # files that come this late, or suspects accepted this late, need no new start from the first week
@@ -40,7 +44,9 @@ class History:
             self._cells, runs = source_weeks(connection), dated_runs(connection)
             self.acceptances, stored = store.acceptances(connection), store.fingerprints(connection)
             self.periods, self.replays = store.periods(connection), store.replays(connection)
-        self._database, self._settings, self._catalogue = database, settings, settings.catalogue()
+            self._settled_weeks, self._settled_changes = store.settled(connection)
+            self._catalogue = settings.catalogue().continuing(devices.kept_ids(connection))
+        self._database, self._settings = database, settings
         self._runs = run_observations(runs) if len(runs) else runs
         self._suspects = self.acceptances.filter(verdict="suspect")
         self.fingerprints = self._week_fingerprints()
@@ -60,7 +66,28 @@ class History:
 
     def comparisons(self) -> pl.DataFrame:
         """The rows of `drift`."""
-        return results.comparisons(self.periods, self.acceptances)
+        return results.comparisons(self.periods, self.acceptances, self._reported())
+
+    def job_steps(self) -> pl.DataFrame:
+        """Each traced job's step and its parts in each period."""
+        return results.job_steps(self.periods)
+
+    def settle(self) -> None:
+        """Record the weeks as judged, so that nothing that a later reading finds in them holds the gate."""
+        weeks = self._row_counts().with_columns(
+            last_source=self._cells["source_id"].max(), margin=self._settings.margin
+        )
+        with self._database.writing() as connection, transaction(connection):
+            store.settle(connection, weeks, self._reported())
+
+    def _row_counts(self) -> pl.DataFrame:
+        return self._cells.group_by("week").agg(row_count=(pl.col("measurements") + pl.col("runs")).sum())
+
+    def _reported(self) -> pl.DataFrame:
+        # A file that grows becomes a new source, and leaves its old weeks as they were.
+        weeks = self._settled_weeks.join(self._row_counts(), on="week", suffix="_now")
+        weeks = weeks.select("week", "last_source", "margin", is_intact=pl.col("row_count") == pl.col("row_count_now"))
+        return results.reported_changes(self.periods, weeks, self._settled_changes)
 
     def cost_over_time(self) -> pl.DataFrame:
         """Each series' cost in each period, as a multiple of its first."""
@@ -114,7 +141,13 @@ class History:
 
     def _resume(self, before: date) -> tuple[date, DriftDetector]:
         margin, accepted = self._settings.margin / 100, frozenset(self._suspects["change_id"])
-        detector = DriftDetector(margin=margin, catalogue=self._catalogue, seed=self._settings.seed, accepted=accepted)
+        detector = DriftDetector(
+            margin=margin,
+            catalogue=self._catalogue,
+            seed=self._settings.seed,
+            accepted=accepted,
+            kept=dict(self._settled_changes.select("change_id", "verdict").iter_rows()),
+        )
         start = max((week for week in self._kept if week < before), default=None)
         if start is None:
             return date.min, detector
@@ -136,7 +169,17 @@ class History:
             facts.append(self._runs.select("week", fact=pl.format("{} {}", "source_id", "operator")))
         weekly = pl.concat(facts).group_by("week").agg(pl.col("fact").sort().str.join("\n")).sort("week")
         settings = self._settings
-        rules = (__version__, hash_probe(), float(settings.margin), settings.seed, settings.devices)
+        kept = sorted(self._settled_changes.select("change_id", "verdict").rows())
+        rules = (
+            __version__,
+            RULES,
+            SHAPE_KEY,
+            hash_probe(),
+            float(settings.margin),
+            settings.seed,
+            settings.devices,
+            kept,
+        )
         digest, fingerprints = xxhash.xxh3_128(repr(rules).encode()), {}
         for week, fact in weekly.iter_rows():
             digest.update(f"{week}\n{fact}\n".encode())
@@ -150,16 +193,20 @@ class History:
         for week in weeks:
             periods = []  # a week may hold nothing but excluded rows
             if upcoming and upcoming[0] == week:
-                periods, upcoming = whole_periods(upcoming[1]), next(arriving, None)
+                periods, upcoming = list(upcoming[1]), next(arriving, None)
             yield week, periods
 
     def _measured(self, start: date) -> Iterator[Period]:
         """The parts of the periods after a week, in order of week. They are read a batch at a time."""
-        cells = self._cells.filter(pl.col("week") > start, pl.col("measurements") > 0)
-        numbered = cells.with_columns(batch=pl.col("measurements").cum_sum() // BATCH_MEASUREMENTS)
+        rows = pl.col("measurements") + pl.col("kernel_rows")
+        cells = self._cells.filter(pl.col("week") > start, rows > 0)
+        numbered = cells.with_columns(batch=rows.cum_sum() // BATCH_MEASUREMENTS)
         for batch in numbered.partition_by("batch"):
-            yield from list(split_periods(self._read(batch)))  # which frees the frame before the periods are judged
+            yield from self._read(batch)
 
-    def _read(self, cells: pl.DataFrame) -> pl.DataFrame:
+    def _read(self, cells: pl.DataFrame) -> list[Period]:
+        """A list, so that the frames are freed before the periods are judged."""
+        traces = cells.filter(pl.col("kernel_rows") > 0)["source_id"].to_list()
         with self._database.reading() as connection:
-            return observations(connection, cells)
+            observed, traced = observations(connection, cells), traced_steps(connection, traces) if traces else None
+        return sorted([*split_periods(observed), *(trace_periods(*traced) if traced else ())], key=_WEEK)

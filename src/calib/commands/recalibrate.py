@@ -6,7 +6,10 @@ from pathlib import Path
 
 import polars as pl
 
+from calib.calibrate.drift.results import by_cost
+from calib.calibrate.fitting.report import gated_series
 from calib.commands.calibration import export
+from calib.commands.contents import contents_of
 from calib.commands.context import Context
 from calib.commands.dashboard import PUBLISHED_FILES, publish
 from calib.commands.drift import lost_series, updated_history
@@ -14,6 +17,7 @@ from calib.commands.fit import fit
 from calib.commands.history import History
 from calib.commands.ingest import ingest
 from calib.dashboards.contents import series_name
+from calib.dashboards.findings import no_evidence
 from calib.ingestion.outcome import FileOutcome
 from calib.options import IngestOptions, Paths
 from calib.warehouse.errors import CalibError
@@ -42,6 +46,8 @@ def recalibrate(
     history = updated_history(context, jobs, scheduler)
     report = fit(context, None, jobs, scheduler)
     reasons = _gate_reasons(context, history, report)
+    if gap := no_evidence(contents_of(context, history)):
+        log.info("Drift: %s", gap)
     export(context, folder / MODELS_FILE)
     publish(context, history, folder, reasons if gate else [])
     return report, reasons
@@ -51,11 +57,11 @@ def _gate_reasons(context: Context, history: History, report: pl.DataFrame) -> l
     named = pl.concat_str(series_name().replace("", None), "summary", separator=": ", ignore_nulls=True)
     reasons = [
         f"{finding} If that is expected: calib accept {change_id}"
-        for rows in (history.comparisons(), lost_series(context, history))
+        for rows in (by_cost(history.comparisons()), lost_series(context, history))
         for finding, change_id in rows.filter("gate").select(named, "change_id").iter_rows()
     ]
     if (limit := context.settings.max_mape) is not None:
-        over = report.filter(pl.col("mape") > limit).select(series_name(), "mape")
+        over = gated_series(report).filter(pl.col("mape") > limit).select(series_name(), "mape")
         reasons += [f"{name} has a held-out MAPE of {mape:.1f}%, over {limit:g}%." for name, mape in over.iter_rows()]
     return reasons
 

@@ -21,7 +21,7 @@ def team_tests(weeks, slow_weeks=(), *, team=2, teams=16, factor=2.0, everyone=N
 
 def test_one_half_speed_node_of_32_is_named():
     judged = Judged(team_tests(6, slow_weeks=(2, 3, 4)))
-    assert judged.verdicts == ["stable", "suspect", "suspect", "suspect", "stable"]
+    assert judged.verdicts == ["undecided", "suspect", "suspect", "suspect", "stable"]
     first, second, third = (row["hosts"].split(",") for row in judged.alarms)
     assert BAD in first
     assert len(first) == 2  # nothing yet tells it from its partner
@@ -77,7 +77,7 @@ def test_a_suspect_is_kept_out_of_fits_and_baselines_until_it_is_accepted():
     assert over_truth(judged) == pytest.approx(1, abs=0.02)
 
     accepted = Judged(tables, accepted=[judged.rows[0]["change_id"]])
-    assert accepted.verdicts == ["suspect", "stable", "stable"]
+    assert [row["verdict"] for row in accepted.alarms] == ["suspect"]
     assert over_truth(accepted) == pytest.approx(1.5, abs=0.03)
 
 
@@ -101,7 +101,7 @@ def test_with_one_job_a_week_a_slowdown_that_returns_with_a_host_is_its_own():
     rng, shapes = np.random.default_rng(0), all_reduces(3)
     teams = ["a,b,c", "d,e,x", "a,b,f", "c,f,x", "a,c,f"]
     judged = Judged([measured(shapes, week, rng, 1 + ("x" in its), hosts=its) for week, its in enumerate(teams)])
-    assert [(row["verdict"], row["hosts"]) for row in judged.rows[2:]] == [("suspect", "x"), ("stable", None)]
+    assert [(row["verdict"], row["hosts"]) for row in judged.alarms[2:]] == [("suspect", "x")]
 
 
 def test_hosts_of_undated_files_from_unknown_places_are_not_compared():

@@ -66,9 +66,10 @@ def test_shapes_that_only_a_version_beside_it_measures_are_fitted_at_the_current
     assert training["ratio"].to_numpy() == pytest.approx([1.4] * 60)
 
 
-def test_a_memory_survives_storage():
+def test_a_state_survives_storage():
     [state] = Judged(history(gemms(30), [1, 1, 1.2], version="1", hosts="a,b", driver="550")).detector.states.values()
     again = unpack(pack(state))
-    assert (again.series, again.moves, again.versions) == (state.series, state.moves, ("1",) * 3)
+    assert (again.series, again.versions) == (state.series, ("1",) * 3)
+    assert again.evidence["all shapes"].own.tolist() == state.evidence["all shapes"].own.tolist()
     assert again.tracks[0].hosts == {"a", "b"}
     assert again.tracks[0].known.tobytes() == state.tracks[0].known.tobytes()

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.drift.detector import DriftDetector
-from calib.calibrate.drift.periods import split_periods, whole_periods
+from calib.calibrate.drift.periods import split_periods
 from calib.calibrate.drift.state import training_frame
 from calib.warehouse.columns import MOMENT, REAL, SERIES, SHAPE_COLUMNS, TEXT, WHOLE, conform
 from calib.warehouse.devices import built_in_catalogue
@@ -51,9 +51,18 @@ def history(shapes, factors, seed=0, **options):
     return [measured(shapes, week, rng, factor, **options) for week, factor in enumerate(factors)]
 
 
+def upgraded(shapes, factor, **options):
+    """Two weeks, the second with a new version."""
+    weeks = history(shapes, [1, factor], **options)
+    return [week.with_columns(version=pl.lit(version)) for week, version in zip(weeks, "12", strict=True)]
+
+
 def observed(tables):
     """Tables as the warehouse would give them, each as a source of its own."""
-    sources = [table.with_columns(source_id=index, source_order=index) for index, table in enumerate(tables)]
+    sources = [
+        table.with_columns(source_id=index, source_order=index, path=pl.lit(f"logs/{index}.log"))
+        for index, table in enumerate(tables)
+    ]
     rows = conform(pl.concat(sources, how="diagonal_relaxed"), OBSERVED | {"calls": WHOLE, "loaded_at": MOMENT})
     return conform(rows, {"undated": pl.Boolean()}).with_columns(
         pl.col("calls").fill_null(1),
@@ -61,6 +70,7 @@ def observed(tables):
         pl.col("timing").fill_null("benchmark"),
         pl.col("loaded_at").fill_null(datetime(2026, 12, 1)),
         week=pl.col("measured_at"),
+        old_reader=False,
     )
 
 
@@ -70,7 +80,7 @@ class Judged:
     def __init__(self, tables, margin=0.05, accepted=()):
         self.detector = DriftDetector(margin=margin, catalogue=built_in_catalogue(), accepted=frozenset(accepted))
         weeks = groupby(split_periods(observed(tables)), lambda period: period.week)
-        self.outcomes = [outcome for _, parts in weeks for outcome in self.detector.week(whole_periods(parts))]
+        self.outcomes = [outcome for _, parts in weeks for outcome in self.detector.week(parts)]
         self.rows = [outcome.row for outcome in self.outcomes if "before" in outcome.row]
         self.verdicts = [row["verdict"] for row in self.rows]
         self.alarms = [row for row in self.rows if row["verdict"] in ("drift", "local", "suspect")]

@@ -1,9 +1,9 @@
--- Everything here but the acceptances is derived from the sources, and is computed again when they change.
+-- Everything here but the acceptances and what is settled is derived from the sources, and is computed again when they change.
 
--- A week's mark covers its own sources and those of all earlier weeks.
+-- A week's mark is a fingerprint of its own sources and those of all earlier weeks.
 create table if not exists _store.drift_weeks (week date not null, mark varchar not null);
 
--- Each series' memory at the end of the last few weeks, from which the next run carries on.
+-- Each series' state at the end of the last few weeks, from which the next run carries on.
 create table if not exists _store.drift_memories (week date not null, memory blob not null);
 
 -- A period that was compared with nothing has no `before` and no verdict.
@@ -34,6 +34,12 @@ create table if not exists _store.drift_periods (
     position bigint not null,  -- within the week
     replay varchar
 );
+alter table _store.drift_periods add column if not exists cause_id varchar;
+alter table _store.drift_periods add column if not exists delta_us double;
+alter table _store.drift_periods add column if not exists path varchar;
+alter table _store.drift_periods add column if not exists last_source bigint;
+alter table _store.drift_periods add column if not exists parts_us double[];  -- of a job: its step, and the three parts
+alter table _store.drift_periods add column if not exists traces bigint[];  -- of a job: its sources
 
 create table if not exists _store.drift_replays (
     replay varchar not null,  -- a fingerprint of the shapes that were fitted and of those that were predicted
@@ -51,9 +57,22 @@ create table if not exists _store.acceptances (
     accepted_at timestamp not null
 );
 
+-- The weeks as they were before calib was upgraded or read its sources again, and the changes reported in them.
+create table if not exists _store.settled_weeks (
+    week date not null,
+    last_source bigint not null,
+    row_count bigint not null,  -- measurements and runs
+    margin double  -- null if it had not been judged
+);
+create table if not exists _store.settled_changes (
+    change_id varchar not null, verdict varchar not null, is_latest boolean not null
+);
+
 create or replace view drift as
-select periods.* exclude (baseline_cost, undated, position, replay),
-       accepted_at is not null as accepted, note, accepted_at
+select periods.* exclude (
+           baseline_cost, undated, position, replay, cause_id, delta_us, path, last_source, parts_us, traces
+       ),
+       accepted_at is not null as accepted, note, accepted_at, cause_id, delta_us, path
 from _store.drift_periods as periods
 left join _store.acceptances as known
     on known.change_id = periods.change_id and (periods.verdict <> 'suspect' or known.verdict = 'suspect')
