@@ -27,7 +27,7 @@ with rows as (
            count(*) as calls, median(time_us) as time_us, min(measured_at) as measured_at,
            case when count(*) > 1 then {MAD_TO_SD} * mad(ln(time_us)) end as log_sd
     from _store.measurements_of($lowest, $highest)
-    where excluded is null and time_us > 0 and isfinite(time_us) and measured_at >= $first_week and measured_at < $end
+    where excluded is null and time_us between 1e-6 and 1e12 and measured_at >= $first_week and measured_at < $end
         and ({_WEEK} > $first_week or source_id >= $first_source)
         and ({_WEEK} < $last_week or source_id <= $last_source)
     group by all
