@@ -1,9 +1,11 @@
 """The `calib` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import atexit
+import errno
 import gc
 import io
 import logging
+import os
 import signal
 import sys
 import traceback
@@ -101,7 +103,11 @@ def main() -> None:
     except CalibError as error:
         say(f"error: {error}")
         sys.exit(ExitStatus.REFUSED)
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+            say(f"error: can't write {error.filename or 'the output'}: {error.strerror}. Make room, and run it again.")
+            sys.exit(ExitStatus.REFUSED)
         traceback.print_exc()
         say("This is a fault in calib, not in your input. Please report it with the text above.")
         sys.exit(ExitStatus.FAULT)
