@@ -39,6 +39,7 @@ def test_a_cumulative_log_in_weekly_folders_dates_each_sweep_by_its_first_copy(s
         (table([1, 2, 3, 4]), table([1, 2, 7, 8]), 8),
         (table([1.23456789012345]), table([1.23456789, 2]), 2),
         (table([1, 2], "date", "2026-01-05"), table([1, 2], "date", "2026-01-12"), 4),
+        (table([1, 2]), table([1, 2]).replace("h100", "h200"), 4),
         (table([1, 2], "version", "1"), table([1, 2], "version", "2"), 4),
     ],
     ids=lambda value: value if isinstance(value, int) else "",

@@ -62,6 +62,10 @@ def ingest(
         raise CalibError("--reread keeps the labels of stored sources. To change them, name the files and --relabel.")
     is_stored = reread and (context.database.exists() or not roots)
     stored_before = {source.source_id for source in context.read(sources.by_digest).values()} if is_stored else set()
+    if stored_before:
+        from calib.commands.drift import settle
+
+        settle(context)  # so that what a new reader changes in old weeks never holds the gate
     loader = Loader(context.database, rules, context.catalogue, read, relabel=relabel)
     outcomes = loader.load(discover(roots, context.path, outputs))
     if reread:

@@ -13,8 +13,9 @@ create table if not exists _store.sightings (
 -- These are stored, so they must never change, and DuckDB's own hash may. Five digits of a time outlast a spreadsheet.
 create or replace view _store.fingerprints as
 select source_id, position, md5_number_lower(concat_ws(
-    ' ', op, dtype, hosts, in_place, m, n, k, batch, heads, kv_heads, seq_q, seq_kv, head_dim, causal, "window", bytes,
-    ranks, round(1e5 * ln(if(time_us > 0 and isfinite(time_us), time_us, null)))::bigint
+    ' ', op, dtype, if(starts_with(device, 'unnamed-'), null, device), hosts, in_place,
+    m, n, k, batch, heads, kv_heads, seq_q, seq_kv, head_dim, causal, "window", bytes, ranks,
+    round(1e5 * ln(if(time_us > 0 and isfinite(time_us), time_us, null)))::bigint
 )) as fingerprint
 from _store.measurements;
 
