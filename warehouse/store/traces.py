@@ -125,7 +125,7 @@ def calls(connection: Connection, by: Grouping, selection: Selection, *, shapes:
             select source_id, {by} as name, op, {SHAPE + "," if shapes else ""} count(*) as calls,
                    sum(time_us) as time_us, sum(flops) as flops, sum(memory_bytes) as memory_bytes,
                    sum(time_us) filter (memory_bytes is not null) as sized_us
-            from _store.measurements
+            from _store.measurements_of({LOWEST}, {HIGHEST})
             where source_id in (select source_id from _store.steps) and {CHOSEN} group by all
             union all by name
             select source_id, {by} as name, sum(calls)::bigint as calls, sum(time_us) as time_us
