@@ -2,7 +2,9 @@
 
 import difflib
 import re
+import statistics
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import polars as pl
@@ -19,7 +21,12 @@ USUAL_METRICS = ("tokens_per_s", "tokens_per_s_per_gpu", "step_time_s", "mfu_pct
 MOST_DEFAULT_METRICS = 6
 MOST_GROUPS = 100  # of a column that is worth offering as a grouping
 LISTED_COLUMNS = 40
+RUN_COUNTS = ("runs", "n_runs", "num_runs")
+CACHED_GROUPS = 4096  # the dashboard meets the same runs under many groupings
 
+UNFINISHED = pl.col("status").is_in(["failed", "running"])
+
+_QUARTILE = re.compile(r"(?<![a-z\d])q([13])(?![a-z\d])", re.IGNORECASE)
 _STORED = {"source_id", "path", "device", "cluster", "framework", "version", "measured_at", *RUN_COLUMNS}
 
 
@@ -27,6 +34,7 @@ def summarise_runs(runs: pl.DataFrame, by: Sequence[str], metrics: Sequence[str]
     """One row for each group and metric: type 7 quartiles, and a 95% bootstrap interval of the median.
 
     A metric that a group lacks has no row, but a group with no metric at all keeps one, with `runs` at 0.
+    A row that sums up several runs counts as all of them. Their spread is known only where it is a group by itself.
     """
     groups = list(dict.fromkeys(find_column(runs, name) for name in by))
     measured = list(dict.fromkeys(_find_metric(runs, name) for name in metrics))
@@ -35,16 +43,26 @@ def summarise_runs(runs: pl.DataFrame, by: Sequence[str], metrics: Sequence[str]
     cells = [runs[name].alias(key) for name, key in zip(groups, keys, strict=True)]
     cells += [runs[name].cast(REAL).alias(str(index)) for index, name in enumerate(measured)]
     numbers = pl.col(str(index) for index in range(len(measured)))
+    counts = _run_counts(runs)
+    cells += [counts.alias("count"), pl.int_range(len(runs), eager=True).alias("row")]
     grouped = (
         pl.DataFrame(cells)
         .group_by(*keys, everything=pl.lit(True))
-        .agg(numbers.filter(numbers.is_finite()).sort())
+        .agg(numbers.filter(numbers.is_finite()).sort(), summed=pl.col("row").filter(pl.col("count") > 1))
         .sort("everything", *keys, nulls_last=True)
     )
     rows: list[tuple[object, ...]] = []
     owners: list[int] = []  # the group of each row
-    for group, samples in enumerate(grouped.select(numbers).iter_rows()):
-        found = [(name, *_statistics(values, seed)) for name, values in zip(measured, samples, strict=True) if values]
+    published = {name: _published_quartiles(runs, name) for name in measured} if (counts > 1).any() else {}
+    for group, (summed, *samples) in enumerate(grouped.select("summed", numbers).iter_rows()):
+        found = []
+        for name, values in filter(lambda pair: pair[1], zip(measured, samples, strict=True)):
+            if own := [row for row in summed if runs[name][row] is not None]:
+                q1, q3 = published[name].row(own[0]) if len(values) == 1 else (None, None)
+                count = len(values) + sum(counts[row] - 1 for row in own)
+                found.append((name, count, q1, statistics.median(values), q3, None, None))
+            else:
+                found.append((name, *_statistics(tuple(values), seed)))
         rows += found or [(measured[0], 0, *[None] * (len(STATISTICS) - 2))]
         owners += [group] * (len(rows) - len(owners))
     labels = [
@@ -54,7 +72,32 @@ def summarise_runs(runs: pl.DataFrame, by: Sequence[str], metrics: Sequence[str]
     return pl.DataFrame([*labels, *pl.DataFrame(rows, STATISTICS, orient="row")])
 
 
-def _statistics(values: list[float], seed: int) -> tuple[float | None, ...]:
+def _run_counts(runs: pl.DataFrame) -> pl.Series:
+    """How many runs each row stands for: its `runs`, if it also has a quartile, as a published summary does."""
+    quartiles = [runs[name].is_not_null() for name in runs.columns if _QUARTILE.search(name)]
+    counted = [runs[name].cast(WHOLE, strict=False) for name in _spelt(runs, RUN_COUNTS)] if quartiles else []
+    if not counted:
+        return pl.repeat(1, len(runs), eager=True)
+    return pl.select(pl.when(pl.any_horizontal(quartiles)).then(pl.coalesce(counted)).fill_null(1)).to_series()
+
+
+def _published_quartiles(runs: pl.DataFrame, metric: str) -> pl.DataFrame:
+    """A summary's `q1` and `q3` of a metric: `x_q1_s` for `x_median_s` or `x_s`, and `steady_q1_s` for `s`."""
+    per_gpu = metric == "tokens_per_s_per_gpu"
+    wanted = _key("tokens_per_s" if per_gpu else metric).replace("median", "")
+    found: dict[str, list[pl.Series]] = {"1": [], "3": []}
+    for name in runs.columns:
+        mark = _QUARTILE.search(name)
+        if mark and wanted in (_key(_QUARTILE.sub("", name)), _key(name[mark.end() :])):
+            found[mark[1]].append(runs[name].cast(REAL, strict=False) / (runs["n_gpus"] if per_gpu else 1))
+    unknown = pl.repeat(None, len(runs), dtype=REAL, eager=True)
+    return pl.select(**{f"q{number}": pl.coalesce(*columns, unknown) for number, columns in found.items()})
+
+
+@lru_cache(maxsize=CACHED_GROUPS)
+def _statistics(values: tuple[float, ...], seed: int) -> tuple[float | None, ...]:
+    if len(values) == 1:
+        return 1, *values * 3, None, None
     ordered = np.array(values)
     quartiles = np.quantile(ordered, (0.25, 0.5, 0.75), method="linear").tolist()
     if len(values) < LEAST_FOR_INTERVALS:
@@ -68,7 +111,7 @@ def _key(name: str) -> str:
 
 
 def _filled(runs: pl.DataFrame) -> list[str]:
-    return [column.name for column in runs if column.count()]
+    return [name for name, nulls in zip(runs.columns, runs.null_count().row(0), strict=True) if nulls < len(runs)]
 
 
 def _spelt(runs: pl.DataFrame, names: Sequence[str]) -> list[str]:
@@ -79,9 +122,9 @@ def _spelt(runs: pl.DataFrame, names: Sequence[str]) -> list[str]:
 
 def find_column(runs: pl.DataFrame, name: str) -> str:
     """The column of this name, whatever its case and punctuation; `lr` also finds a tracker's `params.lr`."""
-    filled = _filled(runs)
-    if name in filled:
+    if name in runs and runs[name].count():
         return name
+    filled = _filled(runs)
     by_ending = [each for each in filled if _key(each.rpartition(".")[2]) == _key(name)]
     if alike := _spelt(runs, [name]) or (by_ending if len(by_ending) == 1 else []):
         return alike[0]
@@ -113,8 +156,10 @@ def _listed(names: Sequence[str]) -> str:
 
 def numeric_metrics(runs: pl.DataFrame) -> list[str]:
     """The columns that can be summarised: the results, then the numbers that the files added, fractions first."""
-    added = [name for name in _filled(runs) if name not in _STORED and runs.schema[name].is_numeric()]
-    return [*_spelt(runs, RESULTS), *sorted(added, key=lambda name: runs.schema[name].is_integer())]
+    schema = runs.schema
+    added = [name for name in _filled(runs) if name not in _STORED and schema[name].is_numeric()]
+    added.sort(key=lambda name: (name in RUN_COUNTS or bool(_QUARTILE.search(name)), schema[name].is_integer()))
+    return [*_spelt(runs, RESULTS), *added]
 
 
 def _campaign_rates(runs: pl.DataFrame) -> list[str]:

@@ -82,3 +82,23 @@ def test_defaults_follow_what_the_runs_have():
     assert grouping_columns(runs) == ["device", "model", "seed"]
     assert default_metrics(runs) == ["step_time_s"]
     assert numeric_metrics(runs) == ["step_time_s", "loss", "seed"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "quartiles"),
+    [("rate_median_k", ("rate_q1_k", "rate_q3_k")), ("tokens_per_s", ("q1 tokens/s", "q3 tokens/s"))],
+)
+def test_a_row_that_sums_up_runs_counts_as_all_of_them_and_keeps_its_quartiles(metric, quartiles):
+    figures = dict(zip((metric, *quartiles), ([10.0, 20.0], [9.0, 18.0], [12.0, 21.0]), strict=True))
+    runs = runs_of(tp=[1, 2], runs=[72, 180], peak_gib=[3.0, 4.0], **figures)
+
+    def summary(by, metric):
+        return summarise_runs(runs, by, [metric]).select("runs", "q1", "median", "q3").rows()
+
+    assert summary(["tp"], metric) == [(72, 9, 10, 12), (180, 18, 20, 21)]
+    assert summary(["tp"], "peak_gib") == [(72, None, 3, None), (180, None, 4, None)]
+    assert summary([], metric) == [(252, None, 15, None)]
+
+
+def test_a_column_named_runs_does_not_by_itself_make_a_summary():
+    assert summarise_runs(runs_of(runs=[5, 6], mfu_pct=[1.0, 2.0]), [], ["mfu_pct"])["runs"].item() == 2
