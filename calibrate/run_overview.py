@@ -1,10 +1,13 @@
 """The summaries of runs that the dashboard offers. A static page computes nothing, so they are all made beforehand."""
 
+from itertools import compress
+
 import polars as pl
 
 from calib.calibrate.runs import (
     CAMPAIGN_GROUPS,
     STATISTICS,
+    UNFINISHED,
     default_grouping,
     default_metrics,
     grouping_columns,
@@ -13,30 +16,51 @@ from calib.calibrate.runs import (
 )
 from calib.warehouse.columns import TEXT
 
-MOST_GROUPINGS, MOST_METRICS = 40, 12
+MOST_GROUPINGS, MOST_METRICS = 40, 60
+METRICS_OF_A_FILE = 12
 MOST_GROUPS = 2000  # over all groupings but the first; each group costs a bootstrap for each metric
 THROUGHPUT = "tokens_per_s_per_gpu"
 
 _PLACE = ("device", "cluster")  # in every grouping, so that the page's filters apply and devices are never pooled
 _BY_PLACE = "device"
+_GROUP = (*_PLACE, "group", "metric")
 
 
 def run_groups(runs: pl.DataFrame, seed: int) -> pl.DataFrame:
     """Medians and quartiles for each grouping (`by`), `group` and `metric`, the usual ones first."""
-    metrics = list(dict.fromkeys([*default_metrics(runs), *numeric_metrics(runs)]))[:MOST_METRICS]
+    metrics = _metrics(runs)
     if not metrics:
         return pl.DataFrame()
-    metrics.sort(key=lambda metric: metric != THROUGHPUT)
-    usual, *others = (_summary(runs, by, metrics, seed) for by in _groupings(runs))
+    unfinished = runs.filter(UNFINISHED, pl.any_horizontal(runs[name].is_not_null() for name in metrics))
+    theirs = [name for name in metrics if unfinished[name].count()]
+
+    def summary(by: tuple[str, ...]) -> pl.DataFrame:
+        rows = _summary(runs, by, metrics, seed)
+        if not theirs:
+            return rows
+        counts = _summary(unfinished, by, theirs, seed).select(*_GROUP, unfinished="runs").unique(_GROUP)
+        return rows.join(counts, on=_GROUP, how="left", nulls_equal=True, maintain_order="left")
+
+    usual, *others = map(summary, _groupings(runs))
     has_column = pl.col("group").is_not_null() | (pl.col("by") == _BY_PLACE)
     return pl.concat([usual, *(rows.filter(has_column) for rows in others)]).filter(pl.col("runs") > 0)
+
+
+def _metrics(runs: pl.DataFrame) -> list[str]:
+    """Each file's first metrics, so that a wide table doesn't crowd out another's."""
+    metrics = list(dict.fromkeys([*default_metrics(runs), *numeric_metrics(runs)]))
+    counts = pl.DataFrame([runs[name].alias(str(index)) for index, name in enumerate(metrics)])
+    chosen: set[str] = set()
+    for _, *filled in counts.group_by(runs["source_id"]).agg(pl.all().count()).iter_rows() if metrics else ():
+        chosen.update(list(compress(metrics, filled))[:METRICS_OF_A_FILE])
+    return sorted(filter(chosen.__contains__, metrics), key=lambda metric: metric != THROUGHPUT)[:MOST_METRICS]
 
 
 def _groupings(runs: pl.DataFrame) -> list[tuple[str, ...]]:
     usual = tuple(name for name in default_grouping(runs) if name not in _PLACE)
     campaign = [CAMPAIGN_GROUPS] if set(CAMPAIGN_GROUPS) <= set(usual) else []
     singles = [(name,) for name in grouping_columns(runs) if name not in (*_PLACE, "path")]
-    singles.sort(key=lambda by: by != ("model",))
+    singles.sort(key=lambda by: by not in (("model",), ("status",)))
     chosen, groups = [usual], 0
     for by in dict.fromkeys([*campaign, *singles, ()]):
         groups += pl.DataFrame([runs[name] for name in (*_PLACE, *by)]).n_unique()

@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 import polars as pl
 
-from calib.dashboards.theme import INK
+from calib.dashboards.theme import ALERT, INK
 
 X, Y = 0, 1
+WEEKS = "weeks"  # the unit of a time axis
+CHANGE_VERDICTS = ("drift", "local", "suspect")
 LISTED = ("Contours", "Polygons")  # elements whose coordinates are lists, one row to a line or an area
 
 AS_TEXT, AS_WHOLE, AS_NUMBER, AS_TENTHS = "", "0,0", "0,0.[00]", "0,0.0"  # formats of a tooltip
@@ -43,6 +45,12 @@ class Layer:
         return list(dict.fromkeys([*(column for column, _ in self.hover.values()), *filter(None, [self.text])]))
 
     @property
+    def figures(self) -> list[str]:
+        """The columns that it adds to a chart's CSV. Labels and joining lines repeat what other layers draw."""
+        repeats = self.element == "Labels" or self.at[0].startswith("previous_")
+        return [] if repeats else [*self.fields, *self.at]
+
+    @property
     def slots(self) -> tuple[str, ...]:
         """The names of its coordinates in the plot, which leave the columns' own names to the tooltips."""
         return ("xs", "ys") if self.element in LISTED else ("x", "y", "x1", "y1")[: len(self.at)]
@@ -69,6 +77,11 @@ class Chart:
     limit: int | None = None  # of categories
     one_of: tuple[str, ...] = ()  # columns that must have one value in a plot
 
+    @property
+    def leading(self) -> Layer:
+        """The layer whose rows the chart is about."""
+        return next((layer for layer in self.layers if layer.hover), self.layers[0])
+
 
 def interval(
     sheet: str, value: str, hover: dict[str, tuple[str, str]], label: str, low: str = "low"
@@ -80,14 +93,20 @@ def interval(
     )
 
 
-def over_time(sheet: str, x: str, y: str, hover: dict[str, tuple[str, str]], label: str) -> tuple[Layer, ...]:
+def over_time(sheet: str, x: str, y: str, hover: dict[str, tuple[str, str]], label: str | None) -> tuple[Layer, ...]:
     """Dots with their intervals, joined by a line. The sheet is made by `with_previous`."""
     hover = {"Period": ("period", AS_TEXT)} | hover
     return (
         Layer(sheet=sheet, element="Points", at=(x, y), style=DOT, hover=hover, label=label),
         Layer(sheet=sheet, element="Segments", at=(x, f"{y}_low", x, f"{y}_high"), style=BAR, label="95% interval"),
-        Layer(sheet=sheet, element="Segments", at=(f"previous_{x}", f"previous_{y}", x, y), style=LINE),
+        Layer(sheet=sheet, element="Segments", at=(f"previous_{y}_at", f"previous_{y}", x, y), style=LINE),
     )
+
+
+def ringed(sheet: str, x: str, y: str) -> Layer:
+    """A ring around each period in which a change was found."""
+    ring, changed = OUTLINE | {"marker": "circle", "size": 18, "line_width": 2}, ("verdict", CHANGE_VERDICTS)
+    return Layer(sheet=sheet, element="Points", at=(x, y), only=changed, colour=ALERT, style=ring, label="change")
 
 
 def beside(sheet: str, value: str, label: str) -> Layer:

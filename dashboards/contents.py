@@ -64,7 +64,9 @@ FRAMES: Mapping[str, Schema] = {
     "operators": _columns(
         text="name op", real="time_us share_pct tflop_per_s gb_per_s", whole="source_id rank calls"
     ),
-    "sources": _columns(text="path kind device cluster version message", whole="source_id rows") | {"measured_at": MOMENT},
+    "sources": {"measured_at": MOMENT} | _columns(
+        text="path kind device cluster version message", whole="source_id rows"
+    ),
     "coverage": _columns(text="path device cluster advice", real="covered_pct"),
     "exclusions": _columns(text="reason op dtype device cluster path", whole="rows"),
     "refusals": _columns(text="path status message"),

@@ -14,13 +14,12 @@ from bokeh.embed import json_item
 from bokeh.models import HoverTool, NoOverlap
 from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 
-from calib.dashboards.charts import LISTED, Chart, Layer, X, Y
-from calib.dashboards.theme import FAINT, FONT, MUTED, log_ticker, plain_text, styled, tick_formatter
+from calib.dashboards.charts import LISTED, WEEKS, Chart, Layer, X, Y
+from calib.dashboards.looks import NOBODY, Looks
+from calib.dashboards.theme import FAINT, FONT, log_ticker, plain_text, styled, tick_formatter
 
-HEIGHT_PX, ROW_PX, AXIS_PX = 380, 25, 120  # in a notebook; the page sizes its own plots
-NOBODY = {"colour": MUTED, "marker": "circle"}  # the look of a row with no device
-
-Looks = Mapping[str, Mapping[str, str]]
+HEIGHT_PX, ROW_PX, AXIS_PX = 380, 28, 120  # in a notebook; the page sizes its own plots
+_TOOLS = ["box_zoom", "reset", "save"]  # on the page
 
 
 def plot(chart: Chart, sheets: Mapping[str, pl.DataFrame], looks: Looks, title: str) -> Any:
@@ -45,8 +44,10 @@ def plot(chart: Chart, sheets: Mapping[str, pl.DataFrame], looks: Looks, title: 
 def template(chart: Chart) -> dict[str, Any]:
     """The chart as a Bokeh document whose renderers are named `layer-0` and so on, for the page's script to fill."""
     elements = [_element(layer, _stand_in(chart, layer), NOBODY, "") for layer in chart.layers]
-    figure = hv.render(_overlay(chart, elements, ["a"], title="", show_legend=False), backend="bokeh")
-    figure.update(sizing_mode="stretch_both", height=None, toolbar_inner=True, min_border_right=16)
+    figure = hv.render(
+        _overlay(chart, elements, ["a"], title="", show_legend=False, default_tools=_TOOLS), backend="bokeh"
+    )
+    figure.update(sizing_mode="stretch_both", height=None, toolbar_location="right")
     drawn: list[Any] = [renderer for renderer in figure.renderers if isinstance(renderer, GlyphRenderer)]
     for index, (layer, renderer) in enumerate(zip(chart.layers, drawn, strict=True)):
         renderer.update(name=f"layer-{index}", hover_glyph=None, selection_glyph=None, nonselection_glyph=None)
@@ -114,9 +115,11 @@ def _overlay(chart: Chart, elements: list[Any], labels: list[str], **options: An
                 (drawn.state.x_range, drawn.state.y_range)[index].factors = labels[:: -1 if index == Y else 1]
                 axis.major_tick_line_color = None
                 drawn.state.grid[index].visible = False
+            elif chart.units[index] == WEEKS:
+                axis.ticker.update(min_interval=1)
             elif chart.log[index]:
                 axis.ticker = drawn.state.grid[index].ticker = log_ticker(chart.log[index])
-            axis.major_label_policy = NoOverlap(min_distance=2)
+            axis.major_label_policy = NoOverlap(min_distance=2 if index == Y else 8)
 
     return styled(
         hv.Overlay([*(guide.opts(color=FAINT, line_width=1, backend="bokeh") for guide in guides), *elements]),

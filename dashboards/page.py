@@ -14,25 +14,32 @@ from markupsafe import Markup
 from calib.dashboards.charts import Chart, Layer
 from calib.dashboards.contents import Contents
 from calib.dashboards.export import fill
-from calib.dashboards.figures import NOBODY, template
+from calib.dashboards.figures import template
 from calib.dashboards.findings import findings
-from calib.dashboards.plots import device_looks
+from calib.dashboards.looks import NOBODY, device_looks
 from calib.dashboards.rows import common_folder
 from calib.dashboards.summary import colophon
 from calib.dashboards.theme import asset
 from calib.dashboards.views import CHARTS, SHEETS, VIEWS
 from calib.dashboards.views.series import WORST_SHAPES
-from calib.warehouse.columns import REAL
+from calib.warehouse.columns import REAL, SERIES
 from calib.warehouse.operations import FAMILIES
 
 _SCRIPTS = ("data", "parts", "table", "chart", *(f"../views/{view}" for view in VIEWS), "app")
-_FILTERED_SHEETS = ("accuracy", "drift", "speedups", "peaks", "run_groups", "steps", "sources", "exclusions")
 _SWATCHES = {
     "Contours": "line",
     "Polygons": "band",
     "Segments": "band",
 }
-_EXACT_SHEETS = ("accuracy", "parameters", "speedups", "run_groups", "steps", "operators")  # their CSV is a command's
+_EXACT_SHEETS = (
+    "accuracy",
+    "parameters",
+    "speedups",
+    "transfers",
+    "run_groups",
+    "steps",
+    "operators",
+)  # as commands give them
 SIGNIFICANT_DIGITS = 5
 COMPRESSION_LEVEL = 6
 MOST_OF_A_KIND = 3  # sentences: more would push the grid off the first screen
@@ -49,7 +56,7 @@ def as_html(contents: Contents, gate_reasons: Sequence[str] = (), edition: str |
         "charts": {name: _described(chart, sheets) for name, chart in CHARTS.items()},
         "devices": [{"id": id_, "name": contents.catalogue.resolve(id_).name, **look} for id_, look in looks.items()],
         "nobody": NOBODY,
-        "choices": _choices(sheets),
+        "choices": _choices(sheets, list(looks)),
         "findings": [asdict(finding) for finding in findings(contents, gate_reasons, MOST_OF_A_KIND)],
         "totals": _totals(contents),
         "thinned": {
@@ -74,9 +81,9 @@ def as_html(contents: Contents, gate_reasons: Sequence[str] = (), edition: str |
 
 
 def _rounded(sheet: pl.DataFrame) -> pl.DataFrame:
-    """Digits that no plot can show would be most of the page."""
+    """Digits that no plot can show would be most of the page. A place on the time axis needs them all."""
     return sheet.with_columns(
-        pl.col(REAL).round_sig_figs(SIGNIFICANT_DIGITS),
+        pl.col(REAL).exclude("time", "^previous_.*_at$").round_sig_figs(SIGNIFICANT_DIGITS),
         pl.col(pl.List(REAL)).list.eval(pl.element().round_sig_figs(SIGNIFICANT_DIGITS)),
     )
 
@@ -100,7 +107,14 @@ def _described(chart: Chart, sheets: dict[str, pl.DataFrame]) -> dict[str, Any]:
         {**asdict(layer), "fields": layer.fields, "slots": layer.slots, "swatch": _swatch(layer)}
         for layer in chart.layers
     ]
-    return {**asdict(chart), "layers": layers, "item": template(chart) if wanted else None}
+    rows = sheets[chart.leading.sheet]
+    drawn = (name for layer in chart.layers if layer.sheet == chart.leading.sheet for name in layer.figures)
+    return asdict(chart) | {
+        "layers": layers,
+        "leading": chart.layers.index(chart.leading),
+        "exports": list(dict.fromkeys([*(name for name in (*SERIES, *chart.one_of) if name in rows.columns), *drawn])),
+        "item": template(chart) if wanted else None,
+    }
 
 
 def _swatch(layer: Layer) -> dict[str, Any]:
@@ -112,14 +126,14 @@ def _swatch(layer: Layer) -> dict[str, Any]:
     return {"marker": marker, "hollow": hollow, "opacity": 0.3 if faint else 1}
 
 
-def _choices(sheets: dict[str, pl.DataFrame]) -> dict[str, list[str]]:
+def _choices(sheets: dict[str, pl.DataFrame], devices: list[str]) -> dict[str, list[str]]:
     """What each filter offers. Operations are in the catalogue's order, which starts with those that matter most."""
 
     def values(name: str) -> list[str]:
-        columns = (sheets[sheet][name] for sheet in _FILTERED_SHEETS if name in sheets[sheet].columns)
+        columns = (sheet[name] for sheet in sheets.values() if name in sheet.columns)
         return sorted({value for column in columns for value in column.drop_nulls().unique()})
 
-    choices = {name: values(name) for name in ("op", "device", "dtype", "cluster")}
+    choices = {name: values(name) for name in ("op", "dtype", "cluster")} | {"device": devices}
     order = {op: position for position, op in enumerate(FAMILIES)}
     choices["op"].sort(key=lambda op: order.get(op, len(order)))
     return choices
@@ -129,10 +143,11 @@ def _totals(contents: Contents) -> list[tuple[str, int]]:
     sources, refusals = contents["sources"], contents["refusals"]
     is_runs = pl.col("kind") == "run_table"
     return [
-        ("Sources", len(sources)),
+        ("Sources", sources["source_id"].n_unique()),
         ("Devices", len(contents["devices"])),
         ("Measurements", int(sources.filter(~is_runs)["rows"].sum())),
         ("Runs", int(sources.filter(is_runs)["rows"].sum())),
         ("Excluded", int(contents["exclusions"]["rows"].sum())),
+        ("Files with warnings", sources.drop_nulls("message")["source_id"].n_unique()),
         ("Files refused", len(refusals.filter(status="refused"))),
     ]

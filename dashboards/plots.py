@@ -6,17 +6,10 @@ from typing import Any
 import polars as pl
 
 from calib.dashboards.contents import Contents
-from calib.dashboards.figures import Looks, plot
-from calib.dashboards.theme import device_colours, device_markers
+from calib.dashboards.figures import plot
+from calib.dashboards.looks import device_looks
 from calib.dashboards.views import CHARTS, SHEETS
 from calib.warehouse.errors import CalibError
-
-
-def device_looks(contents: Contents) -> Looks:
-    """Each device's colour and marker. The most measured come first, and get the colours that differ most."""
-    ids = contents["devices"].sort("rows", descending=True, maintain_order=True)["device"].to_list()
-    colours, markers = device_colours(ids), device_markers(ids)
-    return {device: {"colour": colours[device], "marker": markers[device]} for device in ids}
 
 
 def named_plot(contents: Contents, name: str, where: Mapping[str, object]) -> Any:
@@ -25,13 +18,12 @@ def named_plot(contents: Contents, name: str, where: Mapping[str, object]) -> An
         raise CalibError(f"There is no plot named {name!r}. The plots are {', '.join(CHARTS)}.")
     chart = CHARTS[name]
     sheets = {sheet: SHEETS[sheet](contents) for sheet in dict.fromkeys(layer.sheet for layer in chart.layers)}
-    leading = next((layer for layer in chart.layers if layer.hover), chart.layers[0])
-    rows = sheets[leading.sheet]
+    rows = sheets[chart.leading.sheet]
     if unknown := [column for column in where if column not in rows.columns]:
         raise CalibError(
             f"The plot {name!r} can't be narrowed by {unknown[0]!r}. Its columns: {', '.join(rows.columns)}."
         )
-    rows = leading.drawn(_narrowed(rows, where))
+    rows = chart.leading.drawn(_narrowed(rows, where))
     if rows.is_empty():
         asked = ", ".join(f"{column}={value!r}" for column, value in where.items())
         raise CalibError(f"The warehouse holds nothing for the plot {name!r}{asked and f' with {asked}'}.")

@@ -8,6 +8,8 @@ import polars as pl
 
 from calib.dashboards.contents import Contents
 
+OPERATION = pl.concat_str("op", "dtype", separator=" ", ignore_nulls=True).alias("operation")
+
 
 def by_generation(contents: Contents, rows: pl.DataFrame, *columns: str) -> pl.DataFrame:
     """The rows in the order of the devices in some columns, the oldest first."""
@@ -16,10 +18,13 @@ def by_generation(contents: Contents, rows: pl.DataFrame, *columns: str) -> pl.D
     return rows.sort(keys, maintain_order=True) if len(rows) else rows
 
 
-def with_previous(rows: pl.DataFrame, x: str, y: str, line: str = "series") -> pl.DataFrame:
-    """Add `previous_X` and `previous_Y`: the last point before each row on its line."""
-    known = (pl.when(pl.col(y).is_not_null()).then(name).alias(f"previous_{name}") for name in (x, y))
-    return rows.with_columns(column.forward_fill().shift().over(line) for column in known)
+def with_previous(rows: pl.DataFrame, x: str, *ys: str) -> pl.DataFrame:
+    """Add `previous_Y` and `previous_Y_at`: the last point before each row on its series' line."""
+    return rows.with_columns(
+        pl.when(pl.col(y).is_not_null()).then(column).forward_fill().shift().over("series").alias(f"previous_{y}{end}")
+        for y in ys
+        for column, end in ((y, ""), (x, "_at"))
+    )
 
 
 def common_folder(contents: Contents) -> str:

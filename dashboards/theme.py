@@ -1,9 +1,7 @@
 """How every plot looks: its colours, its axes, and names kept as text."""
 
 import re
-from collections.abc import Iterable
 from importlib.resources import files
-from itertools import cycle
 from typing import Any
 
 import holoviews as hv
@@ -15,12 +13,6 @@ ACCENT, ALERT = "#0072b2", "#b3261e"
 FONT = "system-ui, Helvetica, Arial, sans-serif"
 ROW_CHARACTERS = 58  # of a row's name; the page fits this to each plot's width
 
-# Okabe and Ito's palette without its yellow, which white swallows, then four of Paul Tol's "muted" scheme.
-_PALETTE = (
-    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#999933", "#117733",
-)  # fmt: skip
-# Their number shares no factor with the palette's, so a colour that comes round again has another marker.
-_MARKERS = ("circle", "square", "triangle", "inverted_triangle", "plus", "hex", "diamond")
 _TEX_OPENING = re.compile(r"(?<=\$)(?=\$)|(?<=\\)(?=[(\[])")
 _WORD_JOINER = "\u2060"
 
@@ -31,16 +23,6 @@ if hv.Store.current_backend not in hv.Store.renderers:  # a notebook's own choic
 def asset(name: str) -> str:
     """The text of a file in `assets/`."""
     return files("calib.dashboards").joinpath("assets", *name.split("/")).read_text(encoding="utf-8")
-
-
-def device_colours(devices: Iterable[str]) -> dict[str, str]:
-    """A colour for each device, in the order given, that colour-blind readers can tell apart."""
-    return dict(zip(dict.fromkeys(devices), cycle(_PALETTE)))
-
-
-def device_markers(devices: Iterable[str]) -> dict[str, str]:
-    """A marker for each device, so that colour is never all that tells them apart."""
-    return dict(zip(dict.fromkeys(devices), cycle(_MARKERS)))
 
 
 def plain_text(text: str) -> str:

@@ -4,8 +4,8 @@ const ROW_PX = 28;
 const AXIS_PX = 60;
 const MOST_ROWS = 300; // a taller canvas is more than browsers allow
 const PADDING = 0.05;
-const NAMES_SHARE = 0.42; // of a plot's width, at most
-const CHARACTER_PX = 6.6;
+const NAMES_SHARE = 0.38; // of a plot's width, at most
+const CHARACTER_PX = 7;
 const figures = new Map();
 const pendingDraws = [];
 
@@ -92,10 +92,10 @@ function legend(chart, rows) {
 }
 
 /** A card with a plot of the rows that `rowsOf(sheet)` offers; `otherwise` stands in for no rows. */
-function chartCard(name, rowsOf, { about, width, otherwise, xlabel, control } = {}) {
+function chartCard(name, rowsOf, { subject, about, width, otherwise, xlabel, control } = {}) {
   const chart = payload.charts[name];
   const arranged = arrange(chart, rowsOf);
-  const heading = { id: `chart-${name}`, title: chart.title, width };
+  const heading = { id: `chart-${name}`, title: present([chart.title, subject]).join(": "), width };
   if (!chart.item || !arranged.rows.some((rows) => rows.length)) return otherwise && card(heading, otherwise);
   if (!figures.has(name))
     figures.set(name, { element: h("div", { class: "plot", role: "img", "aria-label": chart.title }) });
@@ -106,8 +106,9 @@ function chartCard(name, rowsOf, { about, width, otherwise, xlabel, control } = 
   const cut =
     arranged.omitted > 0 &&
     `${arranged.labels.length} of ${whole(arranged.labels.length + arranged.omitted)} rows are drawn.`;
-  const tools =
-    control || (cut && !state.has("tall") && h("a", { class: "quiet", href: address({ tall: "yes" }) }, "Draw more"));
+  const taller = cut && !state.has("tall") && h("a", { class: "quiet", ...to({ tall: "yes" }) }, "Draw more");
+  const csv = csvButton(name, [{ exports: chart.exports }], () => layerRows(chart.layers[chart.leading], rowsOf));
+  const tools = h("div", { class: "tools" }, control, taller, csv);
   return card(
     { ...heading, about: present([chart.about, about, cut]).join(" "), tools },
     figure.element,

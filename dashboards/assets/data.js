@@ -8,7 +8,7 @@ async function unpack(base64) {
 }
 
 const payload = await unpack(document.getElementById("payload").textContent);
-const devices = new Map(payload.devices.map((device) => [device.id, device]));
+const devices = new Map(payload.devices.map((device, age) => [device.id, { ...device, age }])); // oldest first
 const decoded = new Map();
 const VIEWS = []; // each view's script adds its own
 
@@ -39,6 +39,13 @@ function address(changes) {
   return `#${next}`;
 }
 
+/** Write the state into the address, with no new entry in the history and no new drawing. */
+function remember(changes = {}) {
+  history.replaceState(null, "", address(changes));
+  state = new URLSearchParams(location.hash.slice(1));
+  if ("shown" in document.body.dataset) document.body.dataset.shown = location.hash;
+}
+
 /** The rows that pass every filter that their sheet has a column for. A comparison passes by either side. */
 function filtered(name) {
   const { columns } = payload.sheets[name];
@@ -53,11 +60,19 @@ function filtered(name) {
 const distinct = (rows, column) => [...new Set(rows.map((row) => row[column]))].filter((value) => value !== null);
 const having = (rows, wanted) => rows.filter((row) => Object.keys(wanted).every((key) => row[key] === wanted[key]));
 
-/** Rows in the order of a column, with unknown values last in either direction. */
+/** Rows in the order of a column, devices by generation, with unknown values last in either direction. */
 function ordered(rows, column, direction = 1) {
   const collator = new Intl.Collator("en", { numeric: true });
+  const key = column.endsWith("device") ? (id) => devices.get(id)?.age ?? Infinity : (value) => value;
   return rows.toSorted(({ [column]: a }, { [column]: b }) => {
     if (a === null || b === null) return (a === null) - (b === null);
-    return direction * (typeof a === "string" ? collator.compare(a, b) : a - b);
+    return direction * (typeof key(a) === "string" ? collator.compare(a, b) : key(a) - key(b));
   });
 }
+
+/** Rows by operation, and the rows of one operation by generation. */
+const inFleetOrder = (rows) =>
+  ordered(rows, "device").sort((a, b) => payload.choices.op.indexOf(a.op) - payload.choices.op.indexOf(b.op));
+
+const isRun = (row) => row.op === "training_step";
+const total = (rows, column) => rows.reduce((sum, row) => sum + (row[column] ?? 0), 0);

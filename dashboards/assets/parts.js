@@ -60,7 +60,10 @@ function deviceName(id) {
 }
 
 const chip = (text, tone) => h("span", { class: `chip ${tone ?? ""}` }, text);
-const link = (changes, ...children) => h("a", { href: address(changes) }, children);
+/** The attributes of a link. A table's search or order may enter the address after the link was made. */
+const to = (changes) => ({ href: address(changes), click: (event) => (event.currentTarget.href = address(changes)) });
+const link = (changes, ...children) => h("a", to(changes), children);
+const warning = (label, ...text) => h("p", { role: "alert", class: "warning" }, chip(label, "caution"), " ", text);
 const note = (text) => h("p", { class: "note" }, text);
 
 function card({ id, title, about, width, tools }, ...body) {
@@ -72,46 +75,54 @@ function card({ id, title, about, width, tools }, ...body) {
 function tiles(figures) {
   const tile = ([label, value, remark]) =>
     h("div", null, h("dt", null, label), h("dd", null, value, h("small", null, remark)));
-  return h("dl", { class: "tiles" }, figures.map(tile));
+  return h("dl", { class: "tiles" }, figures.filter(Boolean).map(tile));
+}
+
+function notice(...lines) {
+  const paragraphs = present(lines).map((line) => h("p", null, line));
+  return h("div", { class: "empty" }, paragraphs);
 }
 
 /** What stands in for a sheet with nothing to show: the filters' fault, or else the command that would fill it. */
-function empty(name, reason, command) {
-  const lines =
-    sheet(name).length && !filtered(name).length
-      ? ["Nothing here passes the filters.", link(noFilters(), "Clear the filters")]
-      : [reason, command && h("code", null, command)];
-  return h(
-    "div",
-    { class: "empty" },
-    present(lines).map((line) => h("p", null, line)),
-  );
-}
+const empty = (name, reason, command) =>
+  sheet(name).length && !filtered(name).length
+    ? notice("Nothing here passes the filters.", link(noFilters(), "Clear the filters"))
+    : notice(reason, command && h("code", null, command));
 
 const noFilters = () => Object.fromEntries(Object.keys(FILTERS).map((key) => [key, null]));
 
+let isPicking = false; // whether the address was last changed by a drop-down list, and not by a link
+const controls = []; // the view's drop-down lists, which stand above it
+
 /** A drop-down list tied to a part of the address. With `any`, its first entry chooses nothing. */
-function picker(key, label, choices, { any = null, chosen = state.get(key), disabled = false } = {}) {
+function picker(key, label, choices, { any = null, disabled = false, name = String } = {}) {
+  const chosen = state.get(key);
   const option = (value, text) => h("option", { value, selected: value === (chosen ?? "") }, text);
-  const change = (event) => (location.hash = address({ [key]: event.target.value }));
-  const options = [any !== null && option("", any), choices.map((choice) => option(`${choice}`, choice))];
-  return h(
-    "label",
-    null,
-    label,
-    h("select", { id: `pick-${key}`, class: chosen ? "set" : null, disabled, change }, options),
-  );
+  const change = (event) => {
+    isPicking = true;
+    location.hash = address({ [key]: event.target.value });
+  };
+  const options = [any !== null && option("", any), choices.map((choice) => option(`${choice}`, name(choice)))];
+  const select = h("select", { id: `pick-${key}`, class: chosen ? "set" : null, disabled, change }, options);
+  return h("label", null, label, select);
 }
 
-/** The address's choice if it is on offer, else the fallback. */
-const choice = (key, choices, fallback = choices[0]) =>
-  choices.find((value) => `${value}` === state.get(key)) ?? fallback;
+class NotFound extends Error {}
 
-/** A warning that a link names a series which this page lacks, so that another isn't taken for it. */
-function missingSeries(name) {
-  const series = state.get("series");
-  const isMissing = Boolean(series) && !having(sheet(name), { series }).length;
-  return isMissing && h("p", { role: "alert" }, chip("Not found", "caution"), ` This view has no ${series}.`);
+/**
+ * Offer some choices, and return the address's. If it names none, `usual` is taken and written into it.
+ * A link to what isn't on offer ends the view, so that nothing else is taken for it.
+ */
+function choose(key, label, choices, { any = null, usual = any ? null : choices[0], name } = {}) {
+  const asked = state.get(key);
+  const found = choices.find((value) => `${value}` === asked);
+  if (found === undefined && asked && !isPicking) {
+    controls.push(picker(key, label, choices, { any: any ?? "Choose…", name }));
+    throw new NotFound(`This view has no ${key} ${asked}.`);
+  }
+  const chosen = found ?? usual;
+  if (chosen === null) state.delete(key);
+  else state.set(key, chosen);
+  if (choices.length > 1 || (choices.length && !any)) controls.push(picker(key, label, choices, { any, name }));
+  return chosen;
 }
-
-const pickers = (...children) => h("div", { class: "pickers" }, children);

@@ -36,8 +36,10 @@ function csvCell(value) {
   return `"${runs ? "'" : ""}${value.replaceAll('"', '""')}"`;
 }
 
+const keysOf = (columns) => [...new Set(columns.flatMap(({ key, exports }) => exports ?? [key]))];
+
 function download(name, columns, rows) {
-  const keys = [...new Set(columns.flatMap(({ key, exports }) => exports ?? [key]))];
+  const keys = keysOf(columns);
   const lines = [keys, ...rows.map((row) => keys.map((key) => row[key]))].map(
     (cells) => `${cells.map(csvCell).join(",")}\r\n`,
   );
@@ -47,52 +49,66 @@ function download(name, columns, rows) {
 }
 
 const csvButton = (name, columns, rows) =>
-  h("button", { class: "quiet csv", click: () => download(name, columns, rows()) }, "Download CSV");
+  h(
+    "button",
+    { class: "quiet csv", "aria-label": `Download ${name}.csv`, click: () => download(name, columns, rows()) },
+    "CSV",
+  );
 
 /** A card with a table. Columns that are empty in every row are left out; `otherwise` stands in for no rows. */
 function tableCard(heading, allColumns, rows, otherwise) {
   if (!rows.length) return otherwise && card({ ...heading, about: null }, otherwise);
   const columns = allColumns.filter(({ key }) => rows.some((row) => row[key] != null));
-  const shown = { key: null, direction: 1, count: heading.rows ?? FIRST_ROWS, sought: "" };
+  const [sortKey, findKey] = [`${heading.id}.sort`, `${heading.id}.find`]; // in the address; `-key` sorts downwards
   const [body, more] = [h("tbody"), h("div", { class: "more" })];
   const header = (spec) =>
     h("th", { class: spec.kind ?? null, scope: "col" }, h("button", { click: () => sortBy(spec) }, spec.label));
-  const headers = new Map(columns.map((spec) => [spec, header(spec)]));
+  const headers = new Map(columns.map((spec) => [spec.key, header(spec)]));
+  const sorting = () => ({ key: state.get(sortKey)?.replace(/^-/, ""), down: state.get(sortKey)?.startsWith("-") });
+  const searched = [...columns.map(({ key }) => key), ...keysOf(columns)];
 
   function current() {
-    const matches = (row) => columns.some(({ key }) => `${row[key] ?? ""}`.toLowerCase().includes(shown.sought));
-    const found = shown.sought ? rows.filter(matches) : rows;
-    return shown.key ? ordered(found, shown.key, shown.direction) : found;
+    const words = (state.get(findKey) ?? "").toLowerCase().split(/\s+/).filter(Boolean);
+    const holds = (row, word) => searched.some((key) => `${row[key] ?? ""}`.toLowerCase().includes(word));
+    const found = rows.filter((row) => words.every((word) => holds(row, word)));
+    const { key, down } = sorting();
+    return headers.has(key) ? ordered(found, key, down ? -1 : 1) : found;
   }
 
-  function update(changes) {
-    Object.assign(shown, changes);
-    const all = current();
-    const cells = (row) => columns.map((spec) => h("td", { class: spec.kind ?? null }, spec.show(row)));
-    body.replaceChildren(...all.slice(0, shown.count).map((row) => h("tr", null, cells(row))));
-    const button = h(
-      "button",
-      { class: "quiet", click: () => update({ count: shown.count + MORE_ROWS }) },
-      "Show more",
-    );
-    more.replaceChildren(
-      ...(all.length > shown.count ? [button, note(`${whole(shown.count)} of ${counted(all.length, "row")}`)] : []),
-    );
+  function update(count = heading.rows ?? FIRST_ROWS) {
+    const [all, { key, down }] = [current(), sorting()];
+    const cell = (spec, row) => h("td", { class: spec.kind ?? null, "data-label": spec.label }, spec.show(row));
+    const line = (row) => columns.map((spec) => cell(spec, row));
+    body.replaceChildren(...all.slice(0, count).map((row) => h("tr", null, line(row))));
+    for (const [own, cell] of headers) cell.ariaSort = own === key ? (down ? "descending" : "ascending") : null;
+    const extend = () => {
+      update(count + MORE_ROWS);
+      (more.querySelector("button") ?? table).focus({ preventScroll: true });
+    };
+    const rest = [
+      h("button", { class: "quiet", click: extend }, "Show more"),
+      note(`${whole(count)} of ${counted(all.length, "row")}`),
+    ];
+    more.replaceChildren(...(all.length > count ? rest : all.length ? [] : [note("No row has all of those words.")]));
   }
 
   function sortBy(spec) {
-    const first = spec.kind === "number" ? -1 : 1;
-    update({ key: spec.key, direction: shown.key === spec.key ? -shown.direction : first });
-    for (const cell of headers.values()) cell.removeAttribute("aria-sort");
-    headers.get(spec).setAttribute("aria-sort", shown.direction > 0 ? "ascending" : "descending");
+    const { key, down } = sorting();
+    remember({ [sortKey]: ((key === spec.key ? !down : spec.kind === "number") ? "-" : "") + spec.key });
+    update();
   }
 
-  const input = (event) => update({ sought: event.target.value.toLowerCase() });
+  function input(event) {
+    remember({ [findKey]: event.target.value });
+    update();
+  }
+
   const search =
-    rows.length > 3 * FIRST_ROWS &&
-    h("input", { type: "search", placeholder: "Search", "aria-label": "Search", input });
+    (rows.length > FIRST_ROWS || state.has(findKey)) &&
+    h("input", { type: "search", placeholder: "Search", "aria-label": "Search", value: state.get(findKey), input });
   const tools = h("div", { class: "tools" }, search, csvButton(heading.id, allColumns, current));
-  const table = h("table", { class: "list" }, h("thead", null, h("tr", null, [...headers.values()])), body);
-  update({});
+  const head = h("thead", null, h("tr", null, [...headers.values()]));
+  const table = h("table", { class: "list", tabindex: -1 }, head, body);
+  update();
   return card({ ...heading, tools }, h("div", { class: "scroll" }, table), more);
 }

@@ -10,7 +10,7 @@ _IS_CHANGE = pl.col("verdict").is_in(CHANGE_VERDICTS)
 
 
 def _urgent_first(periods: pl.DataFrame) -> pl.DataFrame:
-    """Changes that wait to be accepted, then other changes, then the rest; of each, slowdowns first, by the time at stake."""
+    """Changes that wait to be accepted, then other changes, then the rest; of each, the costliest slowdown first."""
     size = pl.col("affected_ratio").log().abs()
     keys = (
         pl.col("gate").fill_null(False),

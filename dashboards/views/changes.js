@@ -10,7 +10,9 @@ const acceptedColumn = {
   ...column.prose("accepted", "Accepted"),
   exports: ["change_id", "accepted", "note"],
   show: (row) =>
-    row.accepted ? (row.note ?? "yes") : ["no: ", h("code", { title: `calib accept ${row.change_id}` }, row.change_id)],
+    row.accepted
+      ? row.note?.trim() || "yes"
+      : ["no: ", h("code", { title: `calib accept ${row.change_id}` }, row.change_id)],
 };
 const ratioColumn = column.interval("ratio", "Time, after ÷ before", times, hundredths);
 const CHANGE_COLUMNS = [
@@ -36,6 +38,13 @@ const LOST_COLUMNS = [
   acceptedColumn,
 ];
 
+const noHistory = (name) =>
+  empty(
+    name,
+    "No series has been measured in two weeks or versions yet.",
+    "calib ingest next-week/ --measured-at DATE",
+  );
+
 VIEWS.push({
   id: "changes",
   question: "What changed, and when?",
@@ -43,18 +52,9 @@ VIEWS.push({
   parts() {
     const periods = filtered("drift");
     const lost = tableCard({ id: "lost", title: "Measurements that stopped arriving" }, LOST_COLUMNS, filtered("lost"));
-    if (!periods.length) {
-      return [
-        lost,
-        empty(
-          "drift",
-          "No series has been measured in two weeks or versions yet.",
-          "calib ingest next-week/ --measured-at DATE",
-        ),
-      ];
-    }
+    if (!periods.length) return [lost, noHistory("drift")];
     const changes = periods.filter((row) => row.is_change);
-    const series = choice("series", distinct([...changes, ...periods], "series"));
+    const series = choose("series", "Series", distinct(inFleetOrder(periods), "series"), { usual: periods[0].series });
     const own = (name) => having(sheet(name), { series });
     const unscored = empty(
       "prospective",
@@ -64,8 +64,6 @@ VIEWS.push({
     const about =
       "drift: the whole series; local: some sizes or shapes; suspect: some hosts. Accept one with calib accept ID --note TEXT.";
     return [
-      missingSeries("drift"),
-      pickers(picker("series", "Series", distinct(ordered(periods, "series"), "series"), { chosen: series })),
       chartCard("cost", own, { width: "half" }),
       chartCard("prospective", own, { width: "half", otherwise: unscored }),
       tableCard({ id: "changes", title: "Changes", about }, CHANGE_COLUMNS, changes, note("No change has been found.")),

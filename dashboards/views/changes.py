@@ -8,16 +8,18 @@ from calib.dashboards.charts import (
     AS_TENTHS,
     AS_TEXT,
     AS_WHOLE,
+    CHANGE_VERDICTS,
     DASHED,
     Chart,
     Layer,
     X,
     beside,
     over_time,
+    ringed,
 )
 from calib.dashboards.contents import Contents, series_name
 from calib.dashboards.rows import with_previous
-from calib.dashboards.sheets.history import CHANGE_VERDICTS, _urgent_first
+from calib.dashboards.sheets.history import _urgent_first
 from calib.dashboards.theme import ALERT, MUTED
 
 NOTE_CHARACTERS = 32  # of a note on the plot; its tooltip and the table have all of it
@@ -46,12 +48,14 @@ def lost(contents: Contents) -> pl.DataFrame:
 
 def cost(contents: Contents) -> pl.DataFrame:
     """Each period's cost. A change's mark is written on the side of it that has more room."""
-    note = pl.col("note")
+    note = pl.col("note").str.strip_chars().replace("", None)
     brief = pl.when(note.str.len_chars() > NOTE_CHARACTERS).then(note.str.head(NOTE_CHARACTERS) + "…").otherwise(note)
     mark = pl.concat_str("verdict", brief.str.replace_all(r"\s", " "), separator=": ", ignore_nulls=True)
     is_late = (2 * pl.int_range(pl.len()) >= pl.len()).over("series")
     level, margin = pl.col("baseline_cost"), pl.col("margin") / 100
-    return with_previous(contents["cost"].with_columns(series_name()), "period", "cost").with_columns(
+    return with_previous(
+        contents["cost"].drop("summary", "hosts", "method").with_columns(series_name()), "period", "cost"
+    ).with_columns(
         pl.col("verdict", "note").fill_null("–"),
         above=level * (1 + margin),
         below=level * (1 - margin),
@@ -69,10 +73,8 @@ def prospective(contents: Contents) -> pl.DataFrame:
 SHEETS = {"drift": drift, "lost": lost, "cost": cost, "prospective": prospective}
 
 _COST_HOVER = {"Cost": ("cost", "0.000"), "Verdict": ("verdict", AS_TEXT), "Note": ("note", AS_TEXT)}
-_CHANGED = ("verdict", CHANGE_VERDICTS)
-_RING = {"marker": "circle", "size": 18, "fill_alpha": 0, "line_width": 2}
 _MARGIN = Layer(
-    sheet="cost", element="Segments", at=("previous_period", "below", "period", "below"), colour=MUTED, style=DASHED
+    sheet="cost", element="Segments", at=("previous_cost_at", "below", "period", "below"), colour=MUTED, style=DASHED
 )
 _MARK = Layer(sheet="cost", element="Labels", at=("period", "cost"), colour=ALERT, text="mark")
 
@@ -84,17 +86,9 @@ CHARTS = {
         labels=("Week and version", "Time (× the first period's)"),
         layers=(
             *over_time("cost", "period", "cost", _COST_HOVER, "cost"),
-            replace(_MARGIN, at=("previous_period", "above", "period", "above")),
+            replace(_MARGIN, at=("previous_cost_at", "above", "period", "above")),
             replace(_MARGIN, label="margin around the baseline"),
-            Layer(
-                sheet="cost",
-                element="Points",
-                at=("period", "cost"),
-                only=_CHANGED,
-                colour=ALERT,
-                style=_RING,
-                label="change",
-            ),
+            ringed("cost", "period", "cost"),
             replace(_MARK, at=("period", "mark_left"), style={"text_align": "right", "text_baseline": "bottom"}),
             replace(_MARK, at=("period", "mark_right"), style={"text_align": "left", "text_baseline": "bottom"}),
         ),

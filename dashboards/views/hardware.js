@@ -16,6 +16,23 @@ const SPEEDUP_COLUMNS = [
   column.number("datasheet_speedup", "Datasheet", times),
 ];
 
+const TRANSFER_COLUMNS = [
+  column.device("baseline_device", "Model of"),
+  column.device("device", "Scored on"),
+  { ...column.text("operation", "Operation"), exports: ["op", "dtype"] },
+  { ...column.text("framework", "Framework"), exports: ["framework", "timing"] },
+  column.number("shapes", "Shapes", whole),
+  column.interval("mape", "MAPE", percent, tenths),
+  column.interval("median_error", "Median error", percent, tenths),
+  column.number("bias", "Bias", signedPercent),
+];
+
+function transfersCard(rows, otherwise) {
+  const title = "How each generation's model fares on later ones";
+  const about = "The older model is given only the newer datasheet. A positive bias predicts too long a time.";
+  return tableCard({ id: "transfers", title, about }, TRANSFER_COLUMNS, rows, otherwise);
+}
+
 VIEWS.push({
   id: "hardware",
   question: "What did the new hardware buy?",
@@ -29,19 +46,15 @@ VIEWS.push({
       "calib ingest other-device/ --cluster NAME",
     );
     if (!offered.length) return unshared;
-    const operation = choice("operation", distinct(offered, "operation"));
+    const operation = choose("operation", "Operation and dtype", distinct(inFleetOrder(offered), "operation"), {
+      usual: offered[0].operation,
+    });
     const sizes = distinct(having(comparisons, { operation }), "size");
-    const size = choice("size", sizes);
+    const size = choose("size", "Size (thirds of the shared shapes)", sizes, { usual: "all" });
     const own = (name) => having(filtered(name), name === "speedups" ? { operation, size } : { operation });
     const mixed =
       own("speedups").some((row) => row.caveat) && "* The frameworks differ, so software has a share in it.";
     return [
-      pickers(
-        picker("operation", "Operation and dtype", distinct(ordered(offered, "operation"), "operation"), {
-          chosen: operation,
-        }),
-        sizes.length > 1 && picker("size", "Size (thirds of the shared shapes)", sizes, { chosen: size }),
-      ),
       chartCard("speedup", own, { about: mixed, otherwise: unshared }),
       chartCard("share_of_peak", own, {
         width: "half",
@@ -54,8 +67,9 @@ VIEWS.push({
       tableCard(
         { id: "speedups", title: `Every operation, ${size === "all" ? "all sizes" : `${size} shapes`}` },
         SPEEDUP_COLUMNS,
-        ordered(having(comparisons, { size }), "shapes", -1),
+        inFleetOrder(having(comparisons, { size })),
       ),
+      transfersCard(own("transfers")),
     ];
   },
 });

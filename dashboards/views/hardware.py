@@ -16,11 +16,10 @@ from calib.dashboards.charts import (
     interval,
 )
 from calib.dashboards.contents import Contents
-from calib.dashboards.rows import by_generation
+from calib.dashboards.rows import OPERATION, by_generation
 from calib.dashboards.theme import INK
 from calib.warehouse.columns import SERIES
 
-_OPERATION = pl.concat_str("op", "dtype", separator=" ", ignore_nulls=True).alias("operation")
 _UNUSUAL_TIMING = pl.when(pl.col("timing") != "benchmark", pl.col("timing").n_unique().over("op", "dtype") > 1).then(
     "timing"
 )
@@ -40,7 +39,7 @@ def speedups(contents: Contents) -> pl.DataFrame:
     pair = pl.format("{} → {}", _place("baseline_"), _place())
     both = pl.format("{} → {} *", *(pl.col(name).fill_null("unnamed") for name in ("baseline_framework", "framework")))
     rows = contents["speedups"].with_columns(
-        _OPERATION,
+        OPERATION,
         _labelled(pair, _UNUSUAL_TIMING, pl.when(differ).then(pl.lit("*")).otherwise("framework")).str.replace(
             r" · \*$", " *"
         ),
@@ -56,13 +55,13 @@ def peaks(contents: Contents) -> pl.DataFrame:
     which = pl.when(pl.col("parameter").n_unique().over("op", "dtype") > 1).then(pl.col("unit"))
     label = _labelled(_place(), pl.col("framework"), _UNUSUAL_TIMING, which)
     figure = pl.format("  {}%", pl.col("share_of_peak").round().cast(pl.Int64))
-    return by_generation(contents, rates.with_columns(_OPERATION, label, zero=0.0, figure=figure), "device")
+    return by_generation(contents, rates.with_columns(OPERATION, label, zero=0.0, figure=figure), "device")
 
 
 def transfers(contents: Contents) -> pl.DataFrame:
-    """How well each generation's model predicts the next."""
+    """How well each generation's model predicts later ones."""
     label = _labelled(pl.format("{} → {}", "baseline_device", "device"), pl.col("framework"), _UNUSUAL_TIMING)
-    rows = contents["transfers"].with_columns(_OPERATION, label, mape_from="mape_low")
+    rows = contents["transfers"].with_columns(OPERATION, label, mape_from="mape_low")
     return by_generation(contents, rows, "baseline_device", "device")
 
 
@@ -126,7 +125,7 @@ CHARTS = {
         one_of=("operation",),
     ),
     "next_generation": replace(
-        errors_by_row("transfers", "Predicting the next generation", "The older model, given the newer datasheet."),
+        errors_by_row("transfers", "Predicting later generations", "The older model, given the newer datasheet."),
         log=(0, 0),
         includes=((0, 10), ()),
         one_of=("operation",),

@@ -35,13 +35,19 @@ VIEWS.push({
   filters: Object.keys(FILTERS),
   parts() {
     const coverage = "The share of each trace's time that became measurements, the least first.";
+    const under = payload.folder && ` Paths are under ${payload.folder}.`;
     return [
       tiles(payload.totals.map(([label, count]) => [label, whole(count)])),
       tableCard(
-        { id: "sources", title: "Sources", about: payload.folder && `Paths are under ${payload.folder}.` },
+        { id: "sources", title: "Sources", about: `A file has a row for each device and cluster in it.${under}` },
         SOURCE_COLUMNS,
         filtered("sources"),
         empty("sources", "Nothing has been ingested.", "calib ingest traces/"),
+      ),
+      tableCard(
+        { id: "warnings", title: "Warnings", about: "What was lost or repaired when a file was read." },
+        [column.path("File"), column.prose("message", "Warning")],
+        [...new Map(filtered("sources").map((row) => [row.source_id, row])).values()].filter((row) => row.message),
       ),
       tableCard({ id: "coverage", title: "Coverage", about: coverage }, COVERAGE_COLUMNS, filtered("coverage")),
       tableCard(

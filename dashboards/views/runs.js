@@ -11,7 +11,7 @@ const RUN_ACCURACY_COLUMNS = [
   column.number("bias", "Bias", signedPercent),
 ];
 
-const runCount = (rows) => rows.reduce((sum, row) => sum + row.runs, 0);
+const runCount = (rows) => total(rows, "runs");
 
 /** The first grouping that fits the plot and leaves few runs out. */
 function readableGrouping(groups) {
@@ -23,27 +23,33 @@ function readableGrouping(groups) {
 }
 
 function groupParts(groups) {
-  const by = choice("by", distinct(groups, "by"), readableGrouping(groups));
-  const metrics = distinct(having(groups, { by }), "metric");
-  const metric = choice("metric", metrics);
+  const by = choose("by", "Group by", distinct(groups, "by"), { usual: readableGrouping(groups) });
+  const metric = choose("metric", "Metric", distinct(having(groups, { by }), "metric"));
   const rows = having(groups, { by, metric });
   const ungrouped = runCount(having(groups, { by: groups[0].by, metric })) - runCount(rows);
   const leftOut = ungrouped > 0 ? ` Left out for lack of ${by}: ${counted(ungrouped, "run")}.` : "";
+  const unfinished = total(rows, "unfinished");
+  const apart = by !== "status" && having(groups, { by: "status", metric }).length > 0;
+  const failures =
+    unfinished > 0 &&
+    warning(
+      "Unfinished runs",
+      `${whole(unfinished)} of the ${whole(runCount(rows))} runs counted failed or are still running. `,
+      apart && link({ by: "status" }, "See them apart"),
+    );
   const withoutHeading = ({ group }) => (group?.startsWith(`${by}=`) ? group.slice(by.length + 1) : (group ?? "–"));
   const columns = [
     column.device(),
     column.text("cluster", "Cluster"),
     { ...column.text("group", by), show: withoutHeading, exports: ["by", "group", "metric"] },
     column.number("runs", "Runs", whole),
+    column.number("unfinished", "Failed or running", whole),
     column.number("q1", "First quartile"),
     column.interval("median", "Median", amount),
     column.number("q3", "Third quartile"),
   ];
   return [
-    pickers(
-      picker("by", "Group by", distinct(groups, "by"), { chosen: by }),
-      picker("metric", "Metric", metrics, { chosen: metric }),
-    ),
+    failures,
     chartCard("run_groups", () => rows, {
       about: `${metric}, by ${by}. Devices and clusters are never pooled.${leftOut}`,
       xlabel: rows[0].axis,
@@ -60,7 +66,7 @@ VIEWS.push({
     const groups = filtered("run_groups");
     if (!groups.length)
       return empty("run_groups", "No training run with a result has been ingested.", "calib ingest runs.csv");
-    const [controls, chart, table] = groupParts(groups);
+    const [failures, chart, table] = groupParts(groups);
     const thinned = (name) =>
       payload.thinned[name] && `${whole(sheet(name).length)} of ${counted(payload.thinned[name], "run")} are drawn.`;
     const unscaled = empty(
@@ -77,11 +83,11 @@ VIEWS.push({
       (row) => having(groups, { device: row.device, cluster: row.cluster }).length,
     );
     const models = distinct(ordered(filtered("runs"), "model"), "model");
-    const model = choice("model", models, null);
+    const model = choose("model", "Model", models, { any: "All" });
     const ofModel = (name) => having(filtered(name), model === null ? {} : { model });
-    const control = models.length > 1 && picker("model", "Model", models, { any: "All", chosen: model });
+    const control = models.length > 1 && controls.pop();
     return [
-      controls,
+      failures,
       chart,
       chartCard("scaling", ofModel, { width: "half", about: thinned("runs"), otherwise: unscaled, control }),
       chartCard("forecasts", filtered, { width: "half", about: thinned("forecasts"), otherwise: unforecast }),

@@ -24,18 +24,15 @@ function accuracyTiles(row) {
     ["Bias", signedPercent(row.bias), row.p90_error !== null && `9 in 10 within ${percent(row.p90_error)}`],
     ["Linear fit", percent(row.linear_mape), "plain regression"],
     ["Noise", percent(row.noise), row.noise === null ? "needs repeats" : "between repeats"],
+    row.repeat_error !== null && ["Repeat error", percent(row.repeat_error), "on measured shapes"],
+    row.time_share_pct !== null && ["Share of time", percent(row.time_share_pct), "on its device"],
     ["Shapes", whole(row.shapes), counted(row.calls, "call")],
   ]);
 }
 
 function remarks(row, drawn) {
   if (row.mape === null)
-    return h(
-      "div",
-      { class: "empty" },
-      h("p", null, `The error is unknown: ${row.note}.`),
-      h("p", null, h("code", null, "calib measure --out DIR")),
-    );
+    return notice(`The error is unknown: ${row.note}.`, h("code", null, "calib measure --out DIR"));
   const thinned =
     drawn < row.held_out_shapes &&
     `The plots are thinned to ${whole(drawn)} of the ${whole(row.held_out_shapes)} held-out shapes, the worst included. The figures use them all.`;
@@ -64,18 +61,19 @@ VIEWS.push({
   question: "Where is this one wrong?",
   filters: Object.keys(FILTERS),
   parts() {
-    const offered = ordered(filtered("accuracy"), "shapes", -1).filter((row) => row.op !== "training_step");
+    const [offered, ofRuns] = [false, true].map((is) => filtered("accuracy").filter((row) => isRun(row) === is));
+    if (!offered.length && ofRuns.length)
+      return notice("The model of whole runs has no shapes.", link({ view: "runs" }, "See its errors with the runs"));
     if (!offered.length)
       return empty("accuracy", "No operation has a fitted model.", "calib ingest traces/ && calib fit");
-    const series = choice("series", distinct(offered, "series"));
+    const usual = foremost(offered).series;
+    const series = choose("series", "Series", distinct(inFleetOrder(offered), "series"), { usual });
     const [row] = having(offered, { series });
     const own = (name) => having(sheet(name), { series });
     const shapes = own("shapes");
     const worst = shapes.filter(({ error }) => error !== null).sort((a, b) => Math.abs(b.error) - Math.abs(a.error));
     const charts = present(SERIES_CHARTS.map((name) => chartCard(name, own, { width: "third" })));
     return [
-      missingSeries("accuracy"),
-      pickers(picker("series", "Series", distinct(ordered(offered, "series"), "series"), { chosen: series })),
       accuracyTiles(row),
       remarks(row, shapes.length),
       charts,

@@ -8,6 +8,7 @@ const STEP_COLUMNS = [
   column.number("exposed_communication_us", "Exposed (µs)", whole),
   column.number("waiting_us", "Waiting (µs)", whole),
   column.number("waited_for", "For rank", known(String)),
+  column.number("straggler", "Straggler", known(String)),
   column.number("idle_us", "Idle (µs)", whole),
   column.text("bottleneck", "Bottleneck"),
 ];
@@ -29,27 +30,22 @@ VIEWS.push({
     const offered = filtered("steps");
     if (!offered.length) return empty("steps", "No profiler trace has been ingested.", "calib ingest traces/");
     const mostTelling = offered.find((row) => row.straggler !== null) ?? offered[0];
-    const job = choice("job", distinct(offered, "job"), mostTelling.job);
+    const job = choose("job", "Job", distinct(ordered(offered, "job"), "job"), { usual: mostTelling.job });
     const ofJob = having(offered, { job });
     const [steps, ranks] = ["step", "rank"].map((key) => distinct(ordered(ofJob, key), key));
-    const [step, rank] = [choice("step", steps, null), choice("rank", ranks, null)];
+    const [step, rank] = [choose("step", "Step", steps, { any: "All" }), choose("rank", "Rank", ranks, { any: "All" })];
     const rows = ofJob.filter((row) => (step === null || row.step === step) && (rank === null || row.rank === rank));
-    const stragglers = distinct(rows, "straggler");
+    const [held] = ordered(step === null ? ofJob : rows, "straggler");
     const blame =
-      stragglers.length === 1
-        ? `The straggler is rank ${stragglers[0]}.`
-        : stragglers.length > 1 && "The straggler differs from step to step.";
+      held?.straggler != null &&
+      (step === null
+        ? `Over all steps, the straggler is rank ${held.job_straggler}, which caused ${whole(held.caused_pct)}% of the waiting.`
+        : `The straggler is rank ${held.straggler}.`);
     const operators = having(sheet("operators"), { job, rank: rank ?? ranks[0] ?? null });
-    const narrowing = (key, label, choices, chosen) =>
-      choices.length > 1 && picker(key, label, choices, { any: "All", chosen: chosen?.toString() ?? null });
     return [
-      pickers(
-        picker("job", "Job", distinct(ordered(offered, "job"), "job"), { chosen: job }),
-        narrowing("step", "Step", steps, step),
-        narrowing("rank", "Rank", ranks, rank),
-      ),
+      blame && warning("Straggler", blame),
       payload.thinned.steps && note("Only the traces that were ingested last are here. calib steps lists them all."),
-      chartCard("steps", () => rows, { about: blame }),
+      chartCard("steps", () => rows),
       tableCard(
         { id: "steps", title: "Steps", about: "A row with no step holds the kernels that no marked step launched." },
         STEP_COLUMNS,

@@ -48,6 +48,9 @@ def steps(contents: Contents) -> pl.DataFrame:
     rank = pl.when(pl.col("ranks") > 1).then(pl.format("rank {}", "rank"))
     return (
         _latest(contents)
+        .join(
+            contents["stragglers"].rename({"straggler": "job_straggler"}), on="job", how="left", maintain_order="left"
+        )
         .drop("job", "path")
         .join(_jobs(contents), on="source_id")
         .with_columns(**edges, row=pl.concat_str(step, rank, separator=" · ", ignore_nulls=True))

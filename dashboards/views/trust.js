@@ -9,17 +9,19 @@ const GRADES = [
 ];
 const ACCURACY_COLUMNS = [
   { ...column.series(), show: (row) => link(seriesAddress(row), row.series) },
+  column.number("time_share_pct", "Share of time", percent),
   column.number("shapes", "Shapes", whole),
   column.interval("mape", "MAPE", percent, tenths),
   column.interval("median_error", "Median error", percent, tenths),
   column.number("bias", "Bias", signedPercent),
   column.number("linear_mape", "Linear fit", percent),
+  column.number("repeat_error", "Repeat error", percent),
   column.number("noise", "Noise", percent),
 ];
 
 /** A link to a series' own view. The whole-run correction is shown with the runs. */
 const seriesAddress = (row) =>
-  row.op === "training_step" ? { view: "runs", device: row.device } : { view: "series", series: row.series };
+  isRun(row) ? { view: "runs", device: row.device } : { view: "series", series: row.series };
 
 function findingsCard() {
   const item = ({ topic, tone, text, place }, index, all) => {
@@ -34,11 +36,14 @@ function findingsCard() {
   return h("section", { id: "findings", class: "card" }, h("ul", { class: "findings" }, payload.findings.map(item)));
 }
 
-/** The best supported of a cell's series. Errors of different series are never averaged. */
+/** Series by the time that they take; those that no trace holds, by their shapes. */
+const byWeight = (rows) => ordered(ordered(rows, "shapes", -1), "time_share_pct", -1);
+const foremost = (rows) => byWeight(rows).find((row) => row.mape !== null) ?? byWeight(rows)[0];
+
+/** One of a cell's series. Errors of different series are never averaged. */
 function gridCell(rows) {
   if (!rows.length) return h("td", null, h("span"));
-  const scored = rows.filter((row) => row.mape !== null);
-  const [row] = ordered(scored.length ? scored : rows, "shapes", -1);
+  const row = foremost(rows);
   const grade = row.mape === null ? "unscored" : GRADES.find(({ below }) => row.mape < below).name;
   const line = (...text) => h("small", { class: "line" }, text);
   const figures =
@@ -51,16 +56,21 @@ function gridCell(rows) {
           line(`median ${tenths(row.median_error)} ${span(row.median_error_low, row.median_error_high, tenths)}`),
         ];
   const support = line(
-    counted(row.shapes, row.op === "training_step" ? "setup" : "shape"),
+    counted(row.shapes, isRun(row) ? "setup" : "shape"),
     rows.length > 1 && ` · +${rows.length - 1} series`,
   );
+  const variant = present([row.dtype, row.framework]).join(" · ");
+  const share = row.time_share_pct !== null && line(`${percent(row.time_share_pct)} of the time`);
   const title = rows.map((each) => `${each.series}: ${percent(each.mape)}`).join("\n");
-  return h("td", null, h("a", { class: grade, href: address(seriesAddress(row)), title }, figures, support));
+  const lines = [h("small", { class: "line variant" }, variant), figures, support, share];
+  return h("td", null, h("a", { class: grade, ...to(seriesAddress(row)), title }, lines));
 }
 
-function gridCard(rows) {
-  const measured = new Set(distinct(rows, "device"));
-  const ids = [...devices.keys()].filter((id) => measured.has(id));
+function gridCard(all) {
+  const measured = [...Map.groupBy(all, (row) => row.device).values()];
+  const mostShapes = measured.sort((a, b) => total(b, "shapes") - total(a, "shapes"));
+  const rows = mostShapes.slice(0, state.has("wide") ? Infinity : DEVICES_IN_SIGHT).flat();
+  const ids = distinct(ordered(rows, "device"), "device");
   const cells = Map.groupBy(rows, (row) => JSON.stringify([row.op, row.device]));
   const line = (op) =>
     h(
@@ -75,29 +85,28 @@ function gridCard(rows) {
     h("th"),
     ids.map((id) => h("th", { scope: "col" }, deviceName(id))),
   );
-  const body = payload.choices.op.filter((op) => rows.some((row) => row.op === op)).map(line);
-  const isLarge = ids.length > DEVICES_IN_SIGHT;
+  const share = (op) => total(having(rows, { op }), "time_share_pct");
+  const ops = distinct(inFleetOrder(rows), "op").sort((a, b) => share(b) - share(a));
+  const fewer = ids.length < measured.length && [
+    `The ${ids.length} most measured devices. `,
+    h("a", { id: "widen", ...to({ wide: "yes" }) }, `Show all ${measured.length}`),
+  ];
   const key = [...GRADES, { name: "unscored", label: "not scored" }].map(({ name, label }) =>
     h("span", null, h("i", { class: name }), label),
   );
   const about =
-    "MAPE and median error on held-out shapes, with 95% intervals. Of several series, a cell shows the one with most shapes.";
+    "MAPE and median error on held-out shapes, with 95% intervals. Of several series, a cell shows the one that takes most time, else the one with most shapes.";
   return card(
-    { id: "grid", title: "Operations and devices", about, tools: csvButton("accuracy", ACCURACY_COLUMNS, () => rows) },
+    { id: "grid", title: "Operations and devices", about, tools: csvButton("accuracy", ACCURACY_COLUMNS, () => all) },
+    h("div", { class: "legend" }, key, fewer && h("b", null, fewer)),
     h(
       "div",
-      { class: "legend" },
-      key,
-      isLarge && h("b", null, `Scroll for all ${body.length} operations and ${ids.length} devices.`),
-    ),
-    h(
-      "div",
-      { class: isLarge ? "scroll window" : "scroll", tabindex: 0 },
+      { class: "scroll window", tabindex: 0 },
       h(
         "table",
         { class: "matrix", style: `--devices: ${ids.length}` },
         h("thead", null, head),
-        h("tbody", null, body),
+        h("tbody", null, ops.map(line)),
       ),
     ),
   );
@@ -105,10 +114,8 @@ function gridCard(rows) {
 
 /** The series that matter most are drawn, in the grid's order, so that one operation's devices lie together. */
 function inGridOrder(rows) {
-  const scored = rows.filter((row) => row.mape !== null);
-  const [limit, ids] = [rowLimit(payload.charts.accuracy), [...devices.keys()]];
-  const place = (row) => payload.choices.op.indexOf(row.op) * ids.length + ids.indexOf(row.device);
-  return [...scored.slice(0, limit).sort((a, b) => place(a) - place(b)), ...scored.slice(limit)];
+  const [scored, limit] = [byWeight(rows).filter((row) => row.mape !== null), rowLimit(payload.charts.accuracy)];
+  return [...inFleetOrder(scored.slice(0, limit)), ...scored.slice(limit)];
 }
 
 VIEWS.push({
@@ -120,15 +127,15 @@ VIEWS.push({
     const command = sheet("sources").length ? "calib fit" : "calib ingest traces/ && calib fit";
     if (!rows.length) return [findingsCard(), empty("accuracy", "No cost models have been fitted.", command)];
     const about =
-      "Linear fit: the MAPE of a plain regression on the same shapes. Noise: the spread between repeats of a shape.";
+      "Linear fit: the MAPE of a plain regression. Repeat error: that of a measured shape's later calls. Noise: the spread between repeats of a shape.";
     return [
       findingsCard(),
       gridCard(rows),
       chartCard("accuracy", () => inGridOrder(rows)),
       tableCard(
-        { id: "accuracy", title: "Every series, the least accurate first", about },
+        { id: "accuracy", title: "Every series, the most time first", about },
         ACCURACY_COLUMNS,
-        ordered(rows, "mape", -1),
+        byWeight(rows),
       ),
     ];
   },

@@ -14,4 +14,4 @@ def accuracy(contents: Contents) -> pl.DataFrame:
 
 SHEETS = {"accuracy": accuracy}
 
-CHARTS = {"accuracy": errors_by_row("accuracy", "Error by operation and device", "The series that matter most.")}
+CHARTS = {"accuracy": errors_by_row("accuracy", "Error by operation and device", "The series that take most time.")}

@@ -11,6 +11,9 @@ from calib.warehouse.devices import built_in_catalogue
 SCRIPT = "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
 TEX = r"$$\alpha$$ \(x\)"
 FORMULA = "=1+1"
+NOTE = "<b>new</b> $$driver$$"
+ODD_SERIES = f"gemm bf16 on {SCRIPT} at {FORMULA}"
+PLOT = """name => [...Bokeh.index].find(view => view.el.closest(`#chart-${name}`))"""
 WEEKS = ("2026-03-02", "2026-03-09", "2026-03-16")
 SERIES = {"op": "gemm", "dtype": "bf16", "device": "h100_sxm", "timing": "benchmark"}
 

@@ -1,29 +1,36 @@
-"""One warehouse, one Chromium and one tab serve every test here."""
+"""The page as a reader meets it."""
 
-import csv
-import os
-import shutil
 import threading
 from pathlib import Path
-from urllib.parse import urlencode
+from urllib.parse import parse_qs, urlsplit
 
 import holoviews as hv
+import polars as pl
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import calib
 from calib.commands.dashboard import open_server
-from calib.commands.drift import updated_history
 from calib.dashboards.page import as_html
 from calib.dashboards.views import CHARTS
 from calib.warehouse.errors import CalibError
-from tests.dashboards.made_up import FORMULA, SCRIPT, TEX, WEEKS, all_reduces, contents, gemms, write_csv
+from tests.dashboards.made_up import (
+    FORMULA,
+    NOTE,
+    ODD_SERIES,
+    PLOT,
+    SCRIPT,
+    SERIES,
+    TEX,
+    all_reduces,
+    contents,
+    gemms,
+    write_csv,
+)
 
-SAMPLES = Path(__file__).parents[2] / "sample_traces" / "synthetic" / "h100"
-NOTE = "<b>new</b> $$driver$$"
-ODD_SERIES = f"gemm bf16 on {SCRIPT} at {FORMULA}"
 VIEWS = {
     "trust": ("Can I trust the models?", ["accuracy"]),
+    "fleet": ("How is the fleet drifting?", ["fleet_cost", "fleet_error"]),
     "series": ("Where is this one wrong?", ["agreement", "error_by_flops", "roofline"]),
     "changes": ("What changed, and when?", ["cost", "prospective"]),
     "hardware": ("What did the new hardware buy?", ["speedup", "share_of_peak", "next_generation"]),
@@ -31,94 +38,6 @@ VIEWS = {
     "steps": ("Where did the step go?", ["steps"]),
     "inventory": ("What is in here?", []),
 }
-QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
-PLOT = """name => [...Bokeh.index].find(view => view.el.closest(`#chart-${name}`))"""
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("dashboard")
-
-
-@pytest.fixture(scope="module")
-def warehouse(folder):
-    odd = [
-        row
-        for week, slowness in zip(WEEKS, (2, 2, 3), strict=True)
-        for row in gemms(SCRIPT, slowness, cluster=FORMULA, version=TEX, measured_at=week)
-    ]
-    usual = [*gemms("a100_sxm_80gb", 2.5), *gemms("h100_sxm"), *all_reduces("h100_sxm")]
-    runs = [{"run_id": n, "gpu": "gh200", TEX: n % 2, "tokens_per_s": 1000 * (n + 1)} for n in range(8)]
-    tables = {"<i>odd.csv": odd, "usual.csv": usual, "runs.csv": runs}
-    (folder / "broken.csv").write_text("op,device,dtype,m,n,k,time_us\n")
-    files = [*(write_csv(folder / name, rows) for name, rows in tables.items()), folder / "broken.csv"]
-    warehouse = calib.open(folder / "calib.duckdb")
-    warehouse.ingest(*files, SAMPLES / "2026-W52" / "job", SAMPLES / "runs.csv", jobs=1)
-    updated_history(warehouse._context, jobs=1)
-    warehouse.fit(jobs=1)
-    warehouse.accept(all=True, note=NOTE)
-    warehouse.dashboard(folder / "page.html")
-    return warehouse
-
-
-class Tab:
-    def __init__(self, page, file):
-        self.page, self.file, self.problems = page, file, []
-        page.on("console", lambda line: line.type in ("error", "warning") and self.problems.append(line.text))
-        page.on("pageerror", lambda error: self.problems.append(str(error)))
-        page.on("request", lambda request: self._check(request.url))
-        self.allowed = ("file:", "data:", "blob:")
-
-    def _check(self, url):
-        if not url.startswith(self.allowed):
-            self.problems.append(f"requested {url}")
-
-    def open(self, at=None, **address):
-        self.page.goto(f"{at or self.file.as_uri()}#{urlencode(address)}")
-        self.settle()
-
-    def settle(self):
-        self.page.wait_for_function("document.body.dataset.shown === location.hash")
-
-    def pick(self, key, value):
-        self.page.select_option(f"#pick-{key}", value)
-        self.settle()
-
-    def drawn(self, chart, column, layer=0):
-        """A column of the data that Bokeh holds for a plot."""
-        source = f"({PLOT})('{chart}').model.document.get_model_by_name('layer-{layer}').data_source"
-        return self.page.evaluate(f"[...{source}.data['{column}']]")
-
-    def cells(self, card, column):
-        return self.page.locator(f"#{card} tbody td:nth-child({column})").all_inner_texts()
-
-    def downloaded(self, card):
-        with self.page.expect_download() as download:
-            self.page.click(f"#{card} .csv")
-        with Path(download.value.path()).open(newline="", encoding="utf-8-sig") as file:
-            return list(csv.DictReader(file))
-
-
-@pytest.fixture(scope="module")
-def only_tab(folder):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium and not os.environ.get("CI"):
-        pytest.skip("Chromium is not installed")
-    assert chromium, "Chromium must be installed where CI is set"
-    with sync_playwright() as playwright:
-        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in QUIET)]
-        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
-        yield Tab(browser.new_page(viewport={"width": 1280, "height": 900}), folder / "page.html")
-        browser.close()
-
-
-@pytest.fixture
-def tab(only_tab, warehouse):
-    """Every test also fails on a console error, a request to the network, or a name that ran as a script."""
-    only_tab.problems.clear()
-    yield only_tab
-    assert only_tab.problems == []
-    assert only_tab.page.evaluate("window.hacked") is None
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -130,6 +49,7 @@ def test_each_view_is_titled_by_its_question_and_draws_its_plots_inside_the_wind
     for chart in charts:
         expect(tab.page.locator(f"#chart-{chart} canvas").first).to_be_visible()
         assert tab.drawn(chart, CHARTS[chart].layers[0].slots[0])
+        assert tab.downloaded(f"chart-{chart}")
     assert tab.page.evaluate("document.documentElement.scrollWidth") <= 1280
 
 
@@ -149,6 +69,7 @@ def test_the_figures_are_those_of_the_report(tab, warehouse):
     assert f"{a100['mape']:.1f}% [{a100['mape_low']:.1f}, {a100['mape_high']:.1f}]" in cell
     assert f"median {a100['median_error']:.1f}" in cell
     assert "24 shapes" in cell
+    assert cell.startswith("bf16")
 
 
 def test_a_cell_leads_to_its_series(tab):
@@ -157,11 +78,6 @@ def test_a_cell_leads_to_its_series(tab):
     tab.settle()
     assert tab.page.input_value("#pick-series") == "gemm bf16 on a100_sxm_80gb"
     assert sorted(tab.drawn("agreement", "x")) == pytest.approx(sorted(r["time_us"] for r in gemms("", 2.5)), rel=1e-4)
-
-
-def test_a_link_to_a_series_that_is_gone_says_so(tab):
-    tab.open(view="series", series=f"norm on {SCRIPT}")
-    assert f"has no norm on {SCRIPT}" in tab.page.inner_text("[role=alert]")
 
 
 def test_a_filter_changes_what_is_drawn_and_the_address_keeps_it(tab, warehouse):
@@ -183,7 +99,7 @@ def test_a_filter_changes_what_is_drawn_and_the_address_keeps_it(tab, warehouse)
 def test_each_filter_narrows_the_series(tab, key, value, part):
     tab.open(view="trust")
     tab.pick(key, value)
-    assert {part in series for series in tab.cells("accuracy", 1)} == {True}
+    assert {part in series for series in tab.cells("accuracy", "Series")} == {True}
 
 
 def test_filters_that_leave_nothing_offer_to_be_cleared(tab):
@@ -197,7 +113,7 @@ def test_a_table_sorts_both_ways(tab, warehouse):
     shapes = warehouse.report()["shapes"].sort().to_list()
     for expected in (shapes[::-1], shapes):
         tab.page.click("#accuracy th >> text=Shapes")
-        assert [int(cell) for cell in tab.cells("accuracy", 2)] == expected[:10]
+        assert [int(cell) for cell in tab.cells("accuracy", "Shapes")] == expected[:10]
 
 
 def test_a_name_that_is_a_formula_is_text_in_the_csv(tab):
@@ -207,19 +123,7 @@ def test_a_name_that_is_a_formula_is_text_in_the_csv(tab):
 
 def test_hovering_shows_the_shape_and_its_source_as_text(tab):
     tab.open(view="series", series=ODD_SERIES)
-    index = tab.drawn("agreement", "shape").index("m=128 n=1024 k=1024 batch=1")
-    x, y = (tab.drawn("agreement", axis)[index] for axis in "xy")
-    place = f"""() => {{
-        const {{frame, el}} = ({PLOT})('agreement'), box = el.getBoundingClientRect();
-        return [box.x + frame.x_scale.compute({x}), box.y + frame.y_scale.compute({y})];
-    }}"""
-
-    def hovered():
-        tab.page.mouse.move(*tab.page.evaluate(place), steps=2)
-        return " ".join(tab.page.locator(".bk-tooltip-row-value").all_text_contents())
-
-    tab.page.wait_for_function(f"({PLOT})('agreement').is_idle")
-    shown = next(filter(None, (tab.page.wait_for_timeout(50) or hovered() for _ in range(100))))
+    shown = tab.hovered("agreement", tab.drawn("agreement", "shape").index("m=128 n=1024 k=1024 batch=1"))
     assert "m=128 n=1024 k=1024" in shown
     assert "<i>odd.csv" in shown
 
@@ -250,12 +154,15 @@ def test_a_step_is_shown_by_rank_with_its_straggler(tab, warehouse):
     tab.open(view="steps", step=1)
     compute_ms = warehouse.steps(step=1).sort("rank")["compute_us"] / 1000
     assert tab.drawn("steps", "x1") == pytest.approx(compute_ms.to_list())
-    assert "The straggler is rank 2." in tab.page.inner_text("#chart-steps")
+    assert "The straggler is rank 2." in tab.page.inner_text("[role=alert]")
+    tab.pick("step", "")
+    [job] = warehouse.stragglers().to_dicts()
+    assert f"is rank 2, which caused {job['caused_pct']:.0f}% of the waiting" in tab.page.inner_text("[role=alert]")
 
 
 def test_a_refused_file_is_listed_with_its_reason(tab, warehouse):
     tab.open(view="inventory")
-    assert tab.cells("refusals", 3) == warehouse.sql("select message from refusals")["message"].to_list()
+    assert tab.cells("refusals", "Reason") == warehouse.sql("select message from refusals")["message"].to_list()
 
 
 def test_an_empty_view_names_the_command_that_would_fill_it(tab, folder):
@@ -265,7 +172,7 @@ def test_an_empty_view_names_the_command_that_would_fill_it(tab, folder):
         assert tab.page.inner_text(".empty code").startswith("calib ")
 
 
-def test_a_served_page_follows_the_warehouse_and_keeps_its_view(tab, tmp_path):
+def test_a_served_page_follows_the_warehouse_and_says_when_it_cannot(tab, tmp_path):
     served = calib.open(tmp_path / "served.duckdb")
     served.ingest(write_csv(tmp_path / "first.csv", gemms("h100_sxm")), jobs=1)
     with open_server(served._context, "127.0.0.1", 0) as server:
@@ -273,12 +180,185 @@ def test_a_served_page_follows_the_warehouse_and_keeps_its_view(tab, tmp_path):
         tab.allowed += (server.url,)
         try:
             tab.open(server.url, view="inventory")
-            assert tab.cells("sources", 2) == ["first.csv"]
+            assert tab.cells("sources", "File") == ["first.csv"]
             served.ingest(write_csv(tmp_path / "second.csv", all_reduces("h100_sxm")), jobs=1)
             expect(tab.page.locator("#sources")).to_contain_text("second.csv", timeout=60_000)
+            assert tab.page.inner_text("#notice") == ""
+            served.path.write_bytes(b"not a warehouse")
+            expect(tab.page.locator("#notice")).to_contain_text("served.duckdb", timeout=60_000)
+            tab.page.route("**/edition", lambda route: route.abort())
+            expect(tab.page.locator("#notice")).to_contain_text("The server doesn't answer.", timeout=60_000)
         finally:
             tab.open(view="inventory")
+            tab.page.unroute_all()
+            tab.problems[:] = [problem for problem in tab.problems if "Failed to load resource" not in problem]
             server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        {"view": "series", "series": f"norm on {SCRIPT}"},
+        {"view": "steps", "job": "gone.json"},
+        {"view": "steps", "step": "77"},
+        {"view": "hardware", "operation": "norm fp4"},
+        {"view": "runs", "metric": "loss"},
+        {"view": "trust", "device": "k80"},
+        {"view": "pie"},
+    ],
+)
+def test_a_link_to_what_is_missing_says_so_and_shows_nothing_else(tab, address):
+    tab.open(**address)
+    alert = tab.page.inner_text("[role=alert]")
+    assert "Not found" in alert
+    assert [*address.values()][-1] in alert
+    assert tab.page.locator(".card").count() == 0
+
+
+def test_a_filter_that_leaves_out_the_series_shown_moves_on_to_another(tab):
+    tab.open(view="series", series="gemm bf16 on h100_sxm")
+    tab.pick("device", "a100_sxm_80gb")
+    assert tab.page.input_value("#pick-series") == "gemm bf16 on a100_sxm_80gb"
+
+
+def test_the_address_keeps_the_default_series_a_search_of_two_words_and_the_order(tab):
+    tab.open(view="changes")
+    assert parse_qs(urlsplit(tab.page.url).fragment)["series"] == [ODD_SERIES]
+    tab.open(view="trust")
+    tab.page.fill("#accuracy input", "A100  gemm")
+    assert tab.cells("accuracy", "Series") == ["gemm bf16 on a100_sxm_80gb"]
+    tab.page.fill("#accuracy input", "h100_sxm bf16")
+    tab.page.click("#accuracy th >> text=Series")
+    before = tab.cells("accuracy", "Series")
+    tab.page.reload()
+    tab.settle()
+    assert len(before) > 2
+    assert tab.cells("accuracy", "Series") == before == sorted(before, key=lambda name: name.replace("_", "!"))
+    assert tab.page.input_value("#accuracy input") == "h100_sxm bf16"
+
+
+def test_the_keyboard_keeps_its_place_when_the_view_changes(tab):
+    tab.open(view="trust")
+    for link, focused in (("#grid td a", "question"), ("#view-inventory", "view-inventory")):
+        tab.page.locator(link).first.press("Enter")
+        tab.settle()
+        assert tab.page.evaluate("document.activeElement.id") == focused
+
+
+def test_the_toolbar_is_clear_of_the_highest_point(tab):
+    tab.open(view="series", series="gemm bf16 on h100_sxm")
+    heights, shapes = (tab.drawn("agreement", column) for column in ("y", "shape"))
+    highest = heights.index(max(heights))
+    assert shapes[highest] in tab.hovered("agreement", highest)
+
+
+def test_filtering_to_the_model_of_runs_leads_to_the_runs(tab):
+    tab.open(view="series", op="training_step")
+    tab.page.click(".empty a")
+    expect(tab.page.locator("#forecast-errors")).to_be_visible()
+
+
+def test_failed_runs_in_the_medians_are_counted(tab):
+    tab.open(view="runs", device="gh200", by=TEX, metric="tokens_per_s")
+    assert "1 of the 8 runs counted failed" in tab.page.inner_text("[role=alert]")
+    assert tab.cells("run-groups", "Failed or running") == ["1", "–"]
+
+
+def test_a_published_summary_keeps_its_runs_and_quartiles_and_all_its_rates(tab, tmp_path):
+    campaign = calib.open(tmp_path / "campaign.duckdb")
+    wide = [{"gpu": "h100", "tokens_per_s": 1, **{f"loss_{number}": 0.5 for number in range(20)}}]
+    table = Path(__file__).parents[2] / "sample_traces" / "gh200-campaign" / "summary.csv"
+    campaign.ingest(write_csv(tmp_path / "wide.csv", wide), table, jobs=1)
+    tab.open(campaign.dashboard(tmp_path / "page.html").as_uri(), view="runs", device="gh200")
+    published = pl.read_csv(table).select("runs", "steady_q1_tokens_per_s", "tokens_per_s", "steady_q3_tokens_per_s")
+    shown = [tuple(int(row[name]) for name in ("runs", "q1", "median", "q3")) for row in tab.downloaded("run-groups")]
+    assert sorted(shown) == sorted(published.rows())
+    tab.pick("metric", "elapsed_tokens_per_s")
+    assert "1,324,000" in tab.page.inner_text("#run-groups")
+
+
+def test_a_file_of_two_devices_counts_once_and_its_warning_is_listed(tab):
+    file = {"source_id": 1, "path": "/a/b.csv", "kind": "op_table", "rows": 1, "message": "3 timings were lost."}
+    tab.show({"sources": [file | {"device": "a"}, file | {"device": "b"}]}, view="inventory")
+    assert tab.page.inner_text(".tiles dd") == "1"
+    assert tab.cells("warnings", "Warning") == ["3 timings were lost."]
+
+
+def test_a_change_accepted_with_an_empty_note_says_yes(tab):
+    change = SERIES | {"after": "2026-W02", "verdict": "drift", "accepted": True, "note": " ", "summary": "Slower."}
+    tab.show({"drift": [change]}, view="changes")
+    assert tab.cells("changes", "Accepted") == ["yes"]
+
+
+def test_the_first_view_leads_with_the_series_that_takes_the_time(tab):
+    rows = [
+        SERIES | {"op": "gemm", "shapes": 6, "mape": 300.0, "time_share_pct": 0.1},
+        SERIES | {"op": "norm", "shapes": 900, "mape": 1.0, "time_share_pct": 2.0},
+        SERIES | {"op": "norm", "dtype": "fp8", "framework": "te", "shapes": 30, "mape": 4.0, "time_share_pct": 80.0},
+    ]
+    tab.show({"accuracy": rows, "devices": [{"device": "h100_sxm"}]})
+    assert tab.page.inner_text("#grid td a").startswith("fp8 · te\n4.0%")
+    assert tab.cells("accuracy", "Share of time") == ["80.0%", "2.0%", "0.1%"]
+
+
+def test_a_long_cluster_name_leaves_room_for_the_plot_on_a_phone(tab):
+    tab.page.set_viewport_size({"width": 390, "height": 800})
+    rows = [SERIES | {"cluster": f"{'long-' * 30}{number}", "shapes": 9, "mape": 3.0} for number in range(2)]
+    tab.show({"accuracy": rows, "devices": [{"device": "h100_sxm"}]})
+    view = f"({PLOT})('accuracy')"
+    tab.page.wait_for_function(f"{view}.is_idle && {view}.frame.bbox.width > 0.4 * {view}.bbox.width")
+    assert len(set(tab.drawn("accuracy", "y"))) == 2
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_on_a_phone_every_figure_of_a_table_is_in_sight(tab, view):
+    tab.page.set_viewport_size({"width": 390, "height": 800})
+    tab.open(view=view)
+    edges = "[...document.querySelectorAll('.list td')].map(cell => cell.getBoundingClientRect().right)"
+    assert max(tab.page.evaluate(edges)) <= 390
+    tab.page.wait_for_function("document.documentElement.scrollWidth <= 390")
+
+
+def test_the_fleets_figures_are_those_of_drift_and_a_cell_leads_to_its_series(tab, warehouse):
+    tab.open(view="fleet", op="gemm", cluster=FORMULA)
+    drift = warehouse.drift().filter(cluster=FORMULA)
+    first, *compared = tab.downloaded("heat")
+    assert (first["week"], first["ratio"]) == ("2026-W10", "")
+    for figure in ("ratio", "ratio_low", "ratio_high"):
+        assert [float(row[figure]) for row in compared] == pytest.approx(drift[figure].to_list(), rel=1e-4)
+    assert tab.page.locator("#heat td a").all_inner_texts() == ["·", "0%", "+50%"]
+    assert tab.drawn("fleet_cost", "y") == pytest.approx([1, 1, 1.5], rel=1e-3)
+    tab.pick("measure", "error")
+    errors = warehouse.sql(f"select mape from prospective_accuracy where cluster = '{FORMULA}' order by week")
+    assert tab.page.locator("#heat td a").all_inner_texts()[1:] == [f"{mape:.1f}%" for mape in errors["mape"]]
+    tab.page.click("#heat td a.accepted")
+    tab.settle()
+    assert tab.page.input_value("#pick-series") == ODD_SERIES
+
+
+def test_the_fleet_has_generations_in_order_and_marks_new_versions(tab):
+    periods = [("2026-12-28", "1.0"), ("2027-01-04", "1.0"), ("2027-01-04", "2.0")]
+    cost = [
+        SERIES | {"device": device, "week": week, "version": version, "period": f"{week} {version}", "cost": 1.0}
+        for device in ("b200_sxm", "v100_sxm_32gb")
+        for week, version in periods
+    ]
+    drift = [row | {"after": row["period"], "ratio": 1.0} for row in cost]
+    devices = [{"device": "v100_sxm_32gb"}, {"device": "b200_sxm"}]
+    tab.show({"cost": cost, "drift": drift, "devices": devices}, view="fleet")
+    assert tab.page.locator("#heat thead th").all_inner_texts() == ["v100_sxm_32gb", "b200_sxm", *["W53", "W01"] * 2]
+    assert tab.page.eval_on_selector_all("#heat td a", "all => all.map(a => a.className)") == ["", "", "switched"] * 2
+    axis = f"({PLOT})('fleet_cost').model.below[0].formatter"
+    weeks = [round(place) for place in tab.drawn("fleet_cost", "x")[:2]]
+    assert tab.page.evaluate(f"{axis}.doFormat({weeks})") == ["2026-W53", "2027-W01"]
+
+
+def test_the_errors_on_later_generations_are_those_of_the_report(tab, warehouse):
+    tab.open(view="fleet")
+    figures = ("mape", "mape_low", "mape_high", "bias")
+    shown = [tuple(float(row[name]) for name in figures) for row in tab.downloaded("transfers")]
+    assert shown
+    assert sorted(shown) == sorted(warehouse.report(generations=True).select(figures).rows())
 
 
 @pytest.mark.parametrize(
@@ -288,6 +368,8 @@ def test_a_served_page_follows_the_warehouse_and_keeps_its_view(tab, tmp_path):
         ("bus_bandwidth", {"timing": "benchmark"}, 12),
         ("error_by_flops", {"timing": "benchmark", "device": "h100_sxm"}, 24),
         ("cost", {"cluster": FORMULA}, 3),
+        ("fleet_cost", {"op": "gemm"}, 3),
+        ("accuracy", {"device": "a100_sxm_80gb"}, 1),
     ],
 )
 def test_a_notebook_gets_the_plot_as_a_holoviews_object(warehouse, name, where, drawn):

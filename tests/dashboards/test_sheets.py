@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from calib.dashboards.plots import device_looks
+from calib.dashboards.looks import device_looks
 from calib.dashboards.rows import share_of_budget
 from calib.dashboards.theme import plain_text
 from calib.dashboards.views import SHEETS, series
@@ -51,8 +51,8 @@ def test_the_margin_lies_around_each_periods_own_baseline():
     rows = [
         SERIES | {"period": name, "cost": cost, "baseline_cost": base, "margin": 10.0} for name, cost, base in periods
     ]
-    drawn = SHEETS["cost"](contents(cost=rows)).drop_nulls("previous_period")
-    assert drawn.select("previous_period", "period").rows() == [("a", "b"), ("b", "c")]
+    drawn = SHEETS["cost"](contents(cost=rows)).drop_nulls("previous_cost_at")
+    assert drawn.select("previous_cost_at", "period").rows() == [("a", "b"), ("b", "c")]
     assert [*drawn["above"], *drawn["below"]] == pytest.approx([1.1, 2.2, 0.9, 1.8])
 
 
@@ -71,6 +71,16 @@ def test_of_very_many_steps_those_of_the_latest_traces_are_kept(monkeypatch):
 def test_seventy_devices_each_have_a_look_of_their_own():
     looks = device_looks(contents(devices=[{"device": f"d{number}", "rows": 1} for number in range(70)]))
     assert len({tuple(look.values()) for look in looks.values()}) == 70
+
+
+def test_a_device_keeps_its_look_when_others_arrive():
+    def looks(*arrived):
+        sources = [{"source_id": number, "device": device} for number, device in enumerate(arrived)]
+        return device_looks(contents(devices=[{"device": device} for device in sorted(arrived)], sources=sources))
+
+    early = looks("prototype", "h100_sxm")
+    assert early.items() <= looks("prototype", "h100_sxm", "a100_sxm_80gb", "another").items()
+    assert early["h100_sxm"] == looks("b200_sxm", "h100_sxm")["h100_sxm"]
 
 
 def test_tex_markers_are_broken_without_a_visible_change():

@@ -54,6 +54,7 @@ def contents_of(context: Context, judged: History | None = None) -> Contents:
         "scaling": lambda: run_scaling(runs(), context.settings.seed),
         "forecasts": lambda: held_out_runs(json.loads(stored.corrections) if stored else []),
         "steps": lambda: placed(steps.by_step(context, Selection(latest()))),
+        "stragglers": lambda: steps.name_stragglers(context, latest()),
         "operators": lambda: steps.by_operator(context, "operator", Selection(latest())),
         "sources": sources,
         "coverage": lambda: placed(steps.coverage(context)).sort("covered_pct", "path", nulls_last=True),

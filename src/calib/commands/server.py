@@ -1,6 +1,5 @@
 """Serving the page while the warehouse changes."""
 
-import html
 import ipaddress
 import logging
 import shutil
@@ -35,6 +34,7 @@ class LivePage:
         self._build = build
         self._turn = threading.Lock()
         self._edition, self._tried, self._page = "", "", b""
+        self.problem: str | None = None  # why the page is older than the warehouse
 
     def latest(self) -> tuple[str, bytes]:
         """The edition and the page. While a writer is busy, or if a rebuild fails, they stay as they were."""
@@ -48,17 +48,19 @@ class LivePage:
                 if not self._page:
                     raise
                 log.warning("The page stays as it was: %s", error)
+                self.problem = str(error)
             return self._edition, self._page
 
     def _refresh(self) -> None:
         edition = self._database.stamp()
         if self._page and edition == self._tried:
             return
-        self._tried = edition
+        self._tried, self.problem = edition, "The warehouse is being written."
         with tempfile.TemporaryDirectory(prefix="calib-page-") as folder:
             copy = self._copy_into(Path(folder))
             if self._database.stamp() == edition:  # nothing was written meanwhile, so the copy is of one moment
                 self._page, self._edition = self._build(copy, edition).encode(errors="replace"), edition
+                self.problem = None
 
     def _copy_into(self, folder: Path) -> Path:
         warehouse, log_of_writes = self._database.files()
@@ -96,10 +98,12 @@ class _Handler(BaseHTTPRequestHandler):
     server: PageServer
 
     def do_GET(self) -> None:
-        status, body = self._answer(self.path.partition("?")[0])
+        path = self.path.partition("?")[0]
+        status, body = self._answer(path)
+        kind = "html" if (path, status) == ("/", HTTPStatus.OK) else "plain"
         with suppress(ConnectionError):  # the reader closed the tab
             self.send_response(status)
-            self.send_header("Content-Type", "text/html; charset=utf-8")
+            self.send_header("Content-Type", f"text/{kind}; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))
             self.send_header("Cache-Control", "no-store")
             self.end_headers()
@@ -114,7 +118,9 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             edition, page = self.server.page.latest()
         except CalibError as error:
-            return HTTPStatus.SERVICE_UNAVAILABLE, html.escape(str(error)).encode(errors="replace")
+            return HTTPStatus.SERVICE_UNAVAILABLE, str(error).encode(errors="replace")
+        if path == "/edition" and (problem := self.server.page.problem):
+            return HTTPStatus.SERVICE_UNAVAILABLE, problem.encode(errors="replace")
         return HTTPStatus.OK, page if path == "/" else edition.encode()
 
     def _asked_host(self) -> str | None:
