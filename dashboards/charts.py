@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import polars as pl
 
+from calib.dashboards.findings import CHANGE_VERDICTS
 from calib.dashboards.theme import ALERT, INK
 
 X, Y = 0, 1
 WEEKS = "weeks"  # the unit of a time axis
-CHANGE_VERDICTS = ("drift", "local", "suspect")
 LISTED = ("Contours", "Polygons")  # elements whose coordinates are lists, one row to a line or an area
 
 AS_TEXT, AS_WHOLE, AS_NUMBER, AS_TENTHS = "", "0,0", "0,0.[00]", "0,0.0"  # formats of a tooltip

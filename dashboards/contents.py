@@ -99,7 +99,7 @@ def _fitted_to(schema: Schema, frame: pl.DataFrame) -> pl.DataFrame:
 
 def series_name() -> pl.Expr:
     """A row's series in words, such as `gemm bf16 on h100_sxm at site-a with vllm (kernel)`. Links use it too."""
-    timing = pl.when(~pl.col("timing").is_in(["benchmark", "run"])).then(pl.format("({})", "timing"))
+    timing = pl.when(~pl.col("timing").is_in(["benchmark", "run", "step"])).then(pl.format("({})", "timing"))
     places = (
         pl.format(f"{word} {{}}", name) for word, name in (("on", "device"), ("at", "cluster"), ("with", "framework"))
     )

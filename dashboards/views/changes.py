@@ -8,7 +8,6 @@ from calib.dashboards.charts import (
     AS_TENTHS,
     AS_TEXT,
     AS_WHOLE,
-    CHANGE_VERDICTS,
     DASHED,
     Chart,
     Layer,
@@ -18,8 +17,8 @@ from calib.dashboards.charts import (
     ringed,
 )
 from calib.dashboards.contents import Contents, series_name
+from calib.dashboards.findings import CHANGE_VERDICTS, urgent_first
 from calib.dashboards.rows import with_previous
-from calib.dashboards.sheets.history import _urgent_first
 from calib.dashboards.theme import ALERT, MUTED
 
 NOTE_CHARACTERS = 32  # of a note on the plot; its tooltip and the table have all of it
@@ -35,7 +34,7 @@ def drift(contents: Contents) -> pl.DataFrame:
     detail = pl.concat_str(part, "changed_with", separator="; ", ignore_nulls=True).replace("", None)
     moved = pl.when(_IS_CHANGE).then(pl.format("Moved most: {}", "moved_most"))
     return (
-        _urgent_first(contents["drift"].with_row_index("position"))
+        urgent_first(contents["drift"].with_row_index("position"))
         .with_columns(is_change=_IS_CHANGE, detail=detail, remark=pl.coalesce(moved, "to_settle"))
         .drop("summary", "affected", "changed_with", "moved_most", "to_settle")
     )

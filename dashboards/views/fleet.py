@@ -5,8 +5,9 @@ from datetime import date
 
 import polars as pl
 
-from calib.dashboards.charts import AS_TENTHS, AS_TEXT, CHANGE_VERDICTS, WEEKS, Chart, over_time, ringed
+from calib.dashboards.charts import AS_TENTHS, AS_TEXT, WEEKS, Chart, over_time, ringed
 from calib.dashboards.contents import Contents, series_name
+from calib.dashboards.findings import CHANGE_VERDICTS
 from calib.dashboards.rows import OPERATION, by_generation, with_previous
 from calib.warehouse.columns import SERIES
 
