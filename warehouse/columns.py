@@ -1,6 +1,7 @@
 """The columns of the frames that pass between packages."""
 
 from collections.abc import Mapping
+from functools import cache
 
 import polars as pl
 
@@ -40,11 +41,16 @@ MEASUREMENT_COLUMNS: Schema = {
 }
 
 
+@cache  # built for every file
+def _nulls(name: str, dtype: pl.DataType) -> pl.Expr:
+    return pl.lit(None, dtype).alias(name)
+
+
 def conform(frame: pl.DataFrame, schema: Schema) -> pl.DataFrame:
     """Give a frame the schema's types, and null columns for those that it lacks. Other columns stay."""
     present = frame.schema
     return frame.with_columns(
-        pl.col(name).cast(dtype) if name in present else pl.lit(None, dtype).alias(name)
+        pl.col(name).cast(dtype) if name in present else _nulls(name, dtype)
         for name, dtype in schema.items()
         if present.get(name) != dtype
     )
