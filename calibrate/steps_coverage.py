@@ -7,6 +7,7 @@ WORTH_ADVICE_PCT = 2.0
 # Each completes "N% of the time ...".
 ADVICE = {
     "no_shapes": "has no shapes: pass record_shapes=True to the profiler.",
+    "no_arguments": "is in operators that record no arguments: register them with torch.library.",
     "no_sizes": "is in operators whose tensor sizes the profiler left out, such as long tensor lists.",
     "unknown_operator": "is in operators that run GEMM or attention kernels, and that calib can't size: describe them "
     "under [[operators]] in calib.toml, then run `calib ingest --reread`.",

@@ -56,7 +56,7 @@ def analyse(describer: Describer) -> Analysis:
         # Collectives are numbered across the whole trace, so they wait for its end.
         collectives.append(calls.filter(operations.in_family("collective")))
         measured.append(_stored(calls.filter(~operations.in_family("collective"))))
-        times.append(time_by_reason(work, callees))
+        times.append(time_by_reason(work, callees, timeline))
         busy.append(busy_intervals(work))
         overhead_ns += work.overhead_ns
         untimed += int((work.rows["reason"] == "no_time").sum())

@@ -15,12 +15,13 @@ def _by_reason(rows: pl.DataFrame, **totals: pl.Expr) -> pl.DataFrame:
     return rows.group_by("reason", *(pl.when(detailed).then(column) for column in _DETAILS)).agg(**totals)
 
 
-def time_by_reason(work: Work, callees: pl.DataFrame) -> pl.DataFrame:
+def time_by_reason(work: Work, callees: pl.DataFrame, timeline: Timeline) -> pl.DataFrame:
     """One piece's part of the account."""
     rows = work.rows.join(callees.select(*CALLEE, "coverage"), on=CALLEE, how="left")
     call = pl.struct("call", "stated").filter(pl.col("call").is_not_null())
+    undescribed = "no_arguments" if timeline.has_shapes else "no_shapes"
     return _by_reason(
-        rows.with_columns(reason=pl.coalesce("reason", "coverage", pl.lit("no_shapes"))),
+        rows.with_columns(reason=pl.coalesce("reason", "coverage", pl.lit(undescribed))),
         calls=call.n_unique() + pl.col("call").null_count(),
         time_ns=DURATION_NS.sum(),
     )

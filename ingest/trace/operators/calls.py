@@ -29,7 +29,6 @@ MAX_SIZE = 2**50  # a petabyte; more is damage, and would overflow
 BACKWARD = "Backward"  # ends the name of an autograd function's backward pass
 
 UNKNOWN_OPERATOR = "it runs GEMM or attention kernels, and no entry of [[operators]] gives its shape"
-_NO_ARGUMENTS = Call("custom", excluded="the trace doesn't record its arguments")
 _FIELDS = dict.fromkeys(("op", "dtype", "excluded", "operator", "group"), TEXT) | {"sequence": WHOLE, "per_rank": FLAG}
 
 
@@ -94,7 +93,7 @@ class Describer:
     def callees(self, rows: pl.DataFrame) -> pl.DataFrame:
         """The distinct `CALLEE`s among some rows, with their `Call`, traits and `coverage` reason.
 
-        In a trace that was recorded without shapes, those that need them are left out.
+        Those with no recorded arguments are left out.
         """
         schema = {column: rows.schema[column] for column in CALLEE} | {"coverage": TEXT}
         return pl.DataFrame(
@@ -112,9 +111,9 @@ class Describer:
                 inputs = Inputs(args)
                 call = _in_range(_describe_compute(name, inputs, self.rules(name), multiplies))
                 traits = traits_of(name, call, inputs, args.strides)
-            if call is None and not self.timeline.has_shapes:
+            if call is None:
                 continue
-            call = _in_range(call or _NO_ARGUMENTS)
+            call = _in_range(call)
             call = call._replace(operator=call.operator or name)
             fields = (*(getattr(call, field) for field in _FIELDS), *map(call.shape.get, SHAPE_COLUMNS))
             yield (*callee, call.coverage, *fields, *traits)

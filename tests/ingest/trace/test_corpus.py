@@ -31,4 +31,5 @@ def test_real_traces_give_their_known_totals(corpus, tmp_path, name):
     assert (len(gemms), gemms["time_us"].sum()) == pytest.approx((expected["gemm_calls"], expected["gemm_time_us"]))
     assert (2 * gemms["m"] * gemms["n"] * gemms["k"] * gemms["batch"]).sum() == expected["gemm_flops"]
     assert sum(reasons.values()) == pytest.approx(expected["kernel_time_us"])
-    assert calls["time_us"].sum() == pytest.approx(reasons["measured"] + reasons.get("no_sizes", 0))
+    with_rows = ("measured", "no_sizes", "unknown_operator", "unknown_work")
+    assert calls["time_us"].sum() == pytest.approx(sum(reasons.get(reason, 0) for reason in with_rows))

@@ -57,11 +57,10 @@ def test_all_kernel_time_is_measured_or_has_a_reason(tmp_path):
     trace.op("aten::add", 200, 10, VECTOR).launch(202, 0).kernel(300, 32, 0)
     trace.call("aten::_foreach_add_", 400, 64, {"Input Dims": [[], []], "Input type": ["TensorList", "Scalar"]})
     reading = trace.read(tmp_path)
-    expected = {"measured": 1, "no_operator": 4, "no_launch": 40, "graph": 16, "no_sizes": 2 + 64}
+    expected = {"measured": 1, "no_arguments": 2, "no_operator": 4, "no_launch": 40, "graph": 16, "no_sizes": 64}
     assert time_by_reason(reading) == expected
     assert calls(reading, "op", "time_us", "excluded") == [
         ("gemm", 1, None),
-        ("custom", 2, "the trace doesn't record its arguments"),
         ("optimizer", 64, "the trace doesn't record the sizes of its tensors"),
     ]
 
