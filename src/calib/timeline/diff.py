@@ -10,7 +10,7 @@ import polars as pl
 from calib.timeline.breakdown import counted_steps, shape_text
 from calib.timeline.differences import RUN, SAMPLE, differences
 from calib.timeline.kernel_names import kernel_keys
-from calib.warehouse.columns import REAL, TEXT, WHOLE, conform
+from calib.warehouse.columns import REAL, SHAPE_KEY, TEXT, WHOLE, conform
 from calib.warehouse.operations import in_family
 
 PARTS = ("step", "compute", "exposed_communication", "idle")
@@ -31,8 +31,6 @@ WORK_COLUMNS |= dict.fromkeys(("operator", "before_kernel", "after_kernel", "bef
 
 _time_us, _delta_us, _status = pl.col("time_us"), pl.col("delta_us"), pl.col("status")
 _BY_COUNT = pl.col("cause").is_in(["more calls", "fewer calls"])
-_SHAPE = pl.concat_str("dtype", shape_text(), separator=" ", ignore_nulls=True)
-_SHAPE_KEY = _SHAPE.str.replace("^tf32", "fp32")  # TF32 is a choice of kernel for the same call
 
 
 @dataclass(frozen=True)
@@ -116,7 +114,7 @@ def diff_operators(before: Side, after: Side) -> pl.DataFrame:
     old, new = _keyed(work[0], work[1], "operator")
     keys = pl.concat([old, new]).select("operator", "key").unique()
     launched = (frame.with_columns(owner).join(keys, on="operator") for frame in kernels)
-    shaped = (frame.with_columns(stem=_SHAPE_KEY, shape=_SHAPE).filter(pl.col("stem") != "") for frame in (old, new))
+    shaped = (_with_shapes(frame).filter(pl.col("stem") != "") for frame in (old, new))
     rows = (
         _compare(before, old, after, new, "operator")
         .join(_kernel_switches(before, after, *launched), on="key", how="left")
@@ -138,9 +136,9 @@ def diff_shapes(before: Side, after: Side, kernels: Sequence[pl.DataFrame] | Non
     def named(side: Side, calls: pl.DataFrame) -> pl.DataFrame:
         if not (before.has_shapes and after.has_shapes):  # else every operator would be both added and removed
             calls = calls.with_columns(pl.lit(None, TEXT).alias(column) for column in ("op", "dtype"))
-        calls = side.within_steps(calls).join(operators, on="operator")
-        shape = pl.format("{} {}", "operator", _SHAPE).str.strip_chars_end()
-        return calls.with_columns(key=pl.format("{} {}", "key", _SHAPE_KEY), shape=shape)
+        calls = _with_shapes(side.within_steps(calls)).join(operators, on="operator")
+        shape = pl.format("{} {}", "operator", "shape").str.strip_chars_end()
+        return calls.with_columns(key=pl.format("{} {}", "key", "stem"), shape=shape)
 
     old, new = named(before, before.calls), named(after, after.calls)
     rows = _compare(before, old, after, new, "shape").join(_costliest(old, new, "operator"), on="key", how="left")
@@ -148,6 +146,14 @@ def diff_shapes(before: Side, after: Side, kernels: Sequence[pl.DataFrame] | Non
         return _finished(rows, pl.lit(False))
     switches = _kernel_switches(before, after, named(before, kernels[0]), named(after, kernels[1]))
     return _finished(rows.join(switches, on="key", how="left"), _explains("kernel"))
+
+
+def _with_shapes(calls: pl.DataFrame) -> pl.DataFrame:
+    """Add each row's `shape` in words, and the `stem` that matches it. TF32 is a choice of kernel for an fp32 call."""
+    rows = calls.with_columns(shape_id=pl.struct("op", "dtype", *SHAPE_KEY).hash())
+    shape = pl.concat_str("dtype", shape_text(), separator=" ", ignore_nulls=True)
+    words = rows.unique("shape_id").select("shape_id", shape=shape, stem=shape.str.replace("^tf32", "fp32"))
+    return rows.join(words, on="shape_id")
 
 
 def _keyed(before: pl.DataFrame, after: pl.DataFrame, column: str) -> tuple[pl.DataFrame, pl.DataFrame]:
