@@ -77,6 +77,15 @@ def test_short_names_show_what_tells_kernels_apart():
     assert short[2].endswith("nn_align4")
 
 
+def test_names_that_differ_in_two_places_show_both():
+    kinds = [(weights, unit) for weights in ("weighted", "unweighted") for unit in ("cta", "warp")]
+    names = [
+        f"void split_embedding_backward_rowwise_{weights}_kernel_{unit}_per_row<float>(int)" for weights, unit in kinds
+    ]
+    for (weights, unit), short in zip(kinds, short_names(names, 42).values(), strict=True):
+        assert short.endswith(f"…{weights}…{unit}")
+
+
 @pytest.mark.parametrize(
     ("name", "start"),
     [

@@ -79,21 +79,29 @@ def _mapped(names: pl.Series, mapping: Callable[[list[str]], dict[str, str]]) ->
 
 def short_names(names: Iterable[str], width: int) -> dict[str, str]:
     """For each name of a kernel or operator, one of at most `width` characters. Different names stay different."""
-    alike: dict[str, list[str]] = defaultdict(list)
-    for name in dict.fromkeys(names):
-        alike[_cut(name if len(name) <= width else _gist(name), width)].append(name)
-    short: dict[str, str] = {}
+    starts = {name: _cut(name if len(name) <= width else _gist(name), width) for name in names}
+    short = dict(starts)
+    # A tail takes the place of part of the start, which may have been what set the name apart from a third.
+    for alike_in in (starts.get, lambda name: starts[name][: width // 2]):
+        clashing = {alike_in(name) for group in _groups(short, short.get) if len(group) > 1 for name in group}
+        for group in _groups([name for name in starts if alike_in(name) in clashing], alike_in):
+            for name, tail in _tails(group, width // 2).items():
+                short[name] = starts[name].partition("…")[0][: width - len(tail)] + tail if tail else starts[name]
     taken: set[str] = set()
-    for start, group in alike.items():
-        for name, tail in _tails(group, width // 2).items():
-            label = proposed = start.partition("…")[0][: width - len(tail)] + tail if tail else start
-            copy = 1
-            while label in taken:
-                copy += 1
-                label = f"{proposed[: width - len(str(copy)) - 2]} #{copy}"
-            taken.add(label)
-            short[name] = label
+    for name, label in short.items():
+        copy = 1
+        while short[name] in taken:
+            copy += 1
+            short[name] = f"{label[: width - len(str(copy)) - 2]} #{copy}"
+        taken.add(short[name])
     return short
+
+
+def _groups(names: Iterable[str], key: Callable[[str], str | None]) -> Iterable[list[str]]:
+    groups: dict[str | None, list[str]] = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return groups.values()
 
 
 def _cut(text: str, width: int) -> str:
@@ -106,8 +114,7 @@ def _cut(text: str, width: int) -> str:
 
 def _tails(group: list[str], width: int) -> dict[str, str]:
     """For names that start alike: each from where it parts from the last other, or if need be, every word that does."""
-    tokens = {name: list((_MANGLED_TOKEN if name.startswith("_Z") else _TOKEN).finditer(name)) for name in group}
-    marks = _differences(tokens)
+    marks = _differences({name: _tokens(name) for name in group})
     onwards = {
         name: "".join(f"…{_rest_of_word(mark)}" for mark in own[-1:])[:width].rstrip("_") for name, own in marks.items()
     }
@@ -115,6 +122,10 @@ def _tails(group: list[str], width: int) -> dict[str, str]:
         return onwards
     every = {name: "".join(f"…{mark[0]}" for mark in own) for name, own in marks.items()}
     return {name: tail if len(tail) <= width else "…" + tail[-width:].lstrip("…") for name, tail in every.items()}
+
+
+def _tokens(name: str) -> list[re.Match[str]]:
+    return list((_MANGLED_TOKEN if name.startswith("_Z") else _TOKEN).finditer(name.removeprefix("void ")))
 
 
 def _rest_of_word(token: re.Match[str]) -> str:
