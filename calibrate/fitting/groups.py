@@ -8,16 +8,17 @@ import msgspec
 import polars as pl
 import xxhash
 
-from calib.calibrate.models.design import datasheet_rates, family_of
+from calib.calibrate.models.design import family_of
 from calib.calibrate.prediction.borrowing import FEW_SHAPES
 from calib.calibrate.prediction.document import format_version
-from calib.warehouse.columns import FLAG, REAL, SERIES, SHAPE_KEY, TEXT, conform
+from calib.warehouse.columns import SERIES, SHAPE_KEY, WHOLE
 from calib.warehouse.devices import Catalogue, Device
 from calib.warehouse.operations import in_family
 
 TIME_DIGITS = 7  # finer than any timer; it hides the order in which a database summed
 SELF_SUFFICIENT_SHAPES = 100
-MEASURED = ("time_us", "calls", "log_sd", "rescaled", "version", "path")
+MEASURED = ("time_us", "calls", "log_sd", "rescaled", "version", "path", "later_us", "later_miss_us")
+POOLED_TIMINGS = ("kernel", "host")
 
 # Rough CPU seconds. They only decide how the work is divided.
 FIT_S, FIT_S_PER_SHAPE, SHAPES_THAT_COST = 0.04, 3e-4, 2000
@@ -27,12 +28,16 @@ BATCH_S = 1.0
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """One series, or the collectives of one device, dtype and place. Equal digests give equal fits."""
+    """One series, the collectives of one device, dtype and place, or all traced compute calls of one timing.
+
+    Equal digests give equal fits.
+    """
 
     shapes: pl.DataFrame
-    device: Device
+    devices: dict[str, Device]
     seed: int
     digest: str
+    traced_calls: pl.DataFrame | None = None
 
     @property
     def cost_s(self) -> float:
@@ -40,22 +45,33 @@ class Group:
         return FIT_S + FIT_S_PER_SHAPE * min(len(self.shapes), SHAPES_THAT_COST)
 
 
-def group_shapes(training: pl.DataFrame, catalogue: Catalogue, *, seed: int, calib_version: str) -> list[Group]:
-    """Split a frame of one row per series and shape."""
-    shapes = (
-        conform(training, {"log_sd": REAL, "rescaled": FLAG, "version": TEXT, "path": TEXT})
-        .select(*SERIES, *SHAPE_KEY, *MEASURED)
-        .with_columns(pl.col("time_us", "log_sd").round_sig_figs(TIME_DIGITS), pl.col("rescaled").fill_null(False))
-        .with_columns(shared=pl.when(in_family("collective")).then(pl.lit("collective")).otherwise("op"))
-        .sort(*SERIES, *SHAPE_KEY)
-    )
-    groups = []
-    for part in (part for related in shapes.partition_by("shared", *SERIES[1:]) for part in _separated(related)):
-        device = catalogue.resolve(part["device"][0])
-        recipe = (calib_version, format_version(), seed, family_of(part), datasheet_rates(device, part["dtype"][0]))
-        digest = xxhash.xxh3_128_hexdigest(msgspec.json.encode(recipe) + part.write_csv().encode())
-        groups.append(Group(part.drop("shared"), device, seed, digest))
+def group_shapes(
+    training: pl.DataFrame, calls: pl.DataFrame, catalogue: Catalogue, *, seed: int, calib_version: str
+) -> list[Group]:
+    """Split a frame of one row per series and shape. `calls` has each job's calls of those that are `traced`."""
+
+    def group(shapes: pl.DataFrame, its_calls: pl.DataFrame | None = None) -> Group:
+        devices = {name: _datasheet(catalogue.resolve(name)) for name in shapes["device"].unique().sort()}
+        recipe = msgspec.json.encode((calib_version, format_version(), seed, devices))
+        content = "".join(frame.write_csv() for frame in (shapes, its_calls) if frame is not None)
+        return Group(shapes, devices, seed, xxhash.xxh3_128_hexdigest(recipe + content.encode()), its_calls)
+
+    rounded = pl.col(pl.Float64).round_sig_figs(TIME_DIGITS)
+    pooled = pl.col("traced") & pl.col("timing").is_in(POOLED_TIMINGS) & ~in_family("collective")
+    shapes = training.select(*SERIES, *SHAPE_KEY, *MEASURED, "traced").with_columns(rounded).sort(*SERIES, *SHAPE_KEY)
+    shared = pl.when(in_family("collective")).then(pl.lit("collective")).otherwise("op")
+    families = shapes.filter(~pooled).with_columns(shared=shared).partition_by("shared", *SERIES[1:])
+    groups = [group(part.drop("shared")) for related in families for part in _separated(related)]
+    for part in shapes.filter(pooled).partition_by("timing"):
+        its_calls = calls.join(part, on=SERIES, how="semi", nulls_equal=True, maintain_order="left")
+        groups.append(group(part, its_calls.with_columns(rounded, pl.col("job").rank("dense").cast(WHOLE))))
     return groups
+
+
+def _datasheet(device: Device) -> Device:
+    """Only the figures that a fit uses, so that a new alias or source refits nothing."""
+    used = ("id", "name", "peak_tflops", "memory_gb_per_s", "link", "link_gb_per_s", "sms", "l2_mib")
+    return Device(**{name: getattr(device, name) for name in used})
 
 
 def _separated(related: pl.DataFrame) -> Iterator[pl.DataFrame]:

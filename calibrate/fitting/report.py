@@ -3,7 +3,8 @@
 import polars as pl
 
 from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
-from calib.warehouse.operations import FAMILIES, describe_shape, in_family
+from calib.warehouse.operations import FAMILIES, describe_shape
+from calib.warehouse.traits import OPAQUE_OPS, TRACED_TIMINGS
 
 FIGURES = (
     "mape", "mape_low", "mape_high", "median_error", "median_error_low", "median_error_high",
@@ -16,30 +17,28 @@ REPORT_COLUMNS: Schema = {
     "held_out_shapes": WHOLE,
     "measured_time_s": REAL,
     **dict.fromkeys(("version", "note"), TEXT),
+    "repeat_error": REAL,
 }
 WORST_SHAPES = 5  # of each series
 LEAST_GATED_SHAPES = 5
+IS_TRACED = (pl.col("timing").is_in(TRACED_TIMINGS) & pl.col("op").is_in(list(FAMILIES))).fill_null(False)
 
 
 def gated_series(report: pl.DataFrame) -> pl.DataFrame:
     """The rows that `--max-mape` judges. The error of a traced series of a few shapes is too unsure to fail a job."""
-    traced = pl.col("timing").is_in(["kernel", "host", "upper_bound"]) & pl.col("op").is_in(list(FAMILIES))
-    return report.filter(~(traced & (pl.col("shapes") < LEAST_GATED_SHAPES)).fill_null(False))
+    return report.filter(~IS_TRACED | (pl.col("shapes") >= LEAST_GATED_SHAPES))
 
 
-def by_importance(report: pl.DataFrame) -> pl.DataFrame:
-    """Whole runs, then traced series by their time and benchmarks by their shapes, in turns.
+def by_time(report: pl.DataFrame) -> pl.DataFrame:
+    """Whole runs, then traced series, then benchmarks, each by the time that they take.
 
-    Each operation and device has a turn before any has a second. In a turn, GEMM, attention and collectives lead.
-    Mere upper bounds come last.
+    `time_share_pct` is a share of all traced time, or of all benchmarked time: a sweep's seconds are no job's.
     """
-    benchmarked = pl.col("timing") == "benchmark"
-    weight = pl.when(benchmarked).then("shapes").otherwise("measured_time_s").fill_null(0)
-    ranked = report.sort(SERIES).with_columns(rank=weight.rank("ordinal", descending=True).over(benchmarked))
-    turn = pl.col("rank").rank("ordinal").over("op", "device")
-    minor = in_family("memory") | in_family("convolution")
-    order = (pl.col("timing") == "upper_bound", pl.col("op") != "training_step", turn, minor, "rank")
-    return ranked.sort(order, maintain_order=True).drop("rank")
+    is_run, time_s = ~pl.col("op").is_in(list(FAMILIES)), pl.col("measured_time_s")
+    kind = pl.when(is_run).then(0).when(IS_TRACED).then(1).otherwise(2)
+    share = pl.when(~is_run).then(100 * time_s / time_s.sum().over(kind)).fill_nan(None)
+    ordered = report.sort(kind, -time_s.fill_null(0), *SERIES)
+    return ordered.with_columns(time_share_pct=share, opaque=pl.col("op").is_in(OPAQUE_OPS))
 
 
 def worst_shapes(held_out: pl.DataFrame) -> pl.DataFrame:

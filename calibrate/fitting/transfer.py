@@ -1,7 +1,7 @@
-"""How well each generation's model, given only the next one's datasheet, predicts that generation."""
+"""How well models carry over: from one generation to later ones, and from benchmarks to jobs."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,15 @@ import polars as pl
 from calib.calibrate.accuracy import summarise
 from calib.calibrate.model_set import ModelSet
 from calib.calibrate.models.design import datasheet_rates
+from calib.calibrate.models.model import Prediction
+from calib.calibrate.models.physics import Array
+from calib.calibrate.models.traced import TracedSeries, refit_without
 from calib.calibrate.prediction.borrowing import FEW_SHAPES, has_datasheet
-from calib.calibrate.prediction.series import FittedSeries
-from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema
+from calib.calibrate.prediction.selection import SeriesQuery, closest, share_out
+from calib.calibrate.prediction.series import FittedSeries, traced_series_of
+from calib.calibrate.prediction.spread import Spreads, learn_spreads
+from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
+from calib.warehouse.shapes import Family
 
 ALIKE = ("op", "dtype", "framework", "timing")
 TRANSFER_COLUMNS: Schema = {
@@ -25,9 +31,41 @@ MOST_SHAPES = 500
 
 
 def generation_errors(models: ModelSet) -> pl.DataFrame:
-    """One row per operation, dtype and pair of successive generations that both have enough shapes."""
-    rows = [_score(older, newer, models) for line in _lineages(models) for older, newer in pairwise(line)]
+    """One row per operation, dtype and pair of generations that both have enough shapes."""
+    rows, pools = [], dict[str, list[FittedSeries]]()
+    for older, newer in (pair for line in _lineages(models) for pair in combinations(line, 2)):
+        if isinstance(older.model, TracedSeries):  # its pool has seen the newer device's calls
+            if newer.device not in pools:
+                pools[newer.device] = traced_series_of(refit_without(older.model.pool, newer.device))
+            older = next(series for series in pools[newer.device] if _name(series) == _name(older))
+        rows.append(_score(older, newer, models))
     return pl.from_dicts(rows, TRANSFER_COLUMNS)
+
+
+def spreads(models: ModelSet) -> Spreads:
+    """How far the calls of real jobs lie from what their device's benchmarks predict."""
+    return learn_spreads(benchmarked_calls(models))
+
+
+def benchmarked_calls(models: ModelSet) -> Iterator[tuple[Family, Prediction, Array]]:
+    """For the traced series that have a benchmark beside them: its predictions, and the logs of the traced times."""
+    benchmarks = [series for series in models.series if series.needs_spread]
+    for traced in (series for series in models.series if series.is_from_jobs and series.is_true_cost):
+        alike = [series for series in benchmarks if (series.device, series.op) == (traced.device, traced.op)]
+        if candidates := closest(SeriesQuery(traced.op, traced.dtype, traced.device), alike):
+            calls = _sample(traced, models.seed)
+            for series, rows in share_out(calls, candidates):
+                if len(part := calls[rows].filter(~series.model.on_unmeasured_link(calls[rows]))):
+                    yield series.model.family, series.model.predict(part), np.log(part["time_us"].to_numpy())
+
+
+def _name(series: FittedSeries) -> tuple[str | None, ...]:
+    return tuple(getattr(series, name) for name in SERIES)
+
+
+def _sample(series: FittedSeries, seed: int) -> pl.DataFrame:
+    measured = series.model.measured.filter(op=series.op)
+    return measured[np.random.default_rng(seed).permutation(len(measured))[:MOST_SHAPES]]
 
 
 def _lineages(models: ModelSet) -> Iterator[list[FittedSeries]]:
@@ -44,8 +82,7 @@ def _lineages(models: ModelSet) -> Iterator[list[FittedSeries]]:
 
 
 def _score(older: FittedSeries, newer: FittedSeries, models: ModelSet) -> dict[str, Any]:
-    measured = newer.model.measured.filter(op=newer.op)
-    shapes = measured[np.random.default_rng(models.seed).permutation(len(measured))[:MOST_SHAPES]]
+    shapes = _sample(newer, models.seed)
     rates = datasheet_rates(models.catalogue.resolve(newer.device), newer.dtype)
     predicted_us = np.exp(older.model.predict(shapes, rates).log_us)
     pair = {name: getattr(newer, name) for name in ALIKE} | {"from_device": older.device, "to_device": newer.device}

@@ -16,8 +16,15 @@ def _reach(shape: Columns) -> Array:
     return reach
 
 
+def mean_head_dim(shape: Columns) -> Array:
+    """The mean size of a key head and a value head. Values are as wide as keys, unless `value_dim` is given."""
+    mean: Array = np.nanmean([shape["head_dim"], shape["value_dim"]], axis=0)
+    return mean
+
+
 def _amounts(shape: Columns, sms: int) -> dict[str, Array]:
-    batch, queries, width = shape["batch"], shape["seq_q"], shape["head_dim"] / USUAL_HEAD_DIM
+    head_dim = mean_head_dim(shape)
+    batch, queries, width = shape["batch"], shape["seq_q"], head_dim / USUAL_HEAD_DIM
     decoding = queries == 1
     # A decoding kernel packs the query heads of a group into one tile, and splits a long cache among the SMs.
     tiles = batch * np.where(decoding, shape["kv_heads"], shape["heads"] * np.ceil(queries / QUERY_TILE))
@@ -33,7 +40,7 @@ def _amounts(shape: Columns, sms: int) -> dict[str, Array]:
         "tile_setup": tiles / sms * width,
         "multiply": work,
         "softmax": work / width,
-        "wide_heads": work * shape["head_dim"] / WIDE_HEAD_DIM,
+        "wide_heads": work * head_dim / WIDE_HEAD_DIM,
         "queries": vector_kb * query_vectors,
         "keys": vector_kb * shape["kv_heads"] * keys_read,
     }
@@ -42,7 +49,7 @@ def _amounts(shape: Columns, sms: int) -> dict[str, Array]:
 def _features(shape: Columns, sms: int) -> dict[str, Array]:
     return {
         **{name: np.log2(shape[name]) for name in ("batch", "heads", "kv_heads", "seq_q")},
-        "head_dim": 2 * np.log2(shape["head_dim"]),
+        "head_dim": 2 * np.log2(mean_head_dim(shape)),
         "cache": np.log2(shape["seq_kv"] / shape["seq_q"]),
         "all_heads": np.log2(shape["batch"] * shape["heads"]),
         "group": np.log2(shape["heads"] / shape["kv_heads"]),

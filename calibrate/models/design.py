@@ -40,6 +40,8 @@ ASSUMED_SMS = 108  # it only shapes a feature, which the correction ignores if i
 RATE_QUANTILE = 0.9  # of the shapes' achieved rates: near the best, but not one mistimed call
 # From a CPU's balance to a tensor core's. It bounds the rate that a series' shapes don't reveal.
 TFLOPS_PER_GB_PER_S = (0.005, 0.3)
+USUAL_RATES: dict[Rate, float] = {"tflops": 312, "memory_gb_per_s": 2039, "link_gb_per_s": 300}  # an A100's
+TINY_CALL_KB = 256  # PCIe moves this much within one launch's time
 
 
 class Rates(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -50,13 +52,13 @@ class Rates(msgspec.Struct, frozen=True, omit_defaults=True):
     link_gb_per_s: Positive | None = None
     sms: Count = ASSUMED_SMS
     link: str | None = None
+    l2_mib: Positive | None = None
 
 
 def datasheet_rates(device: Device, dtype: str | None) -> Rates:
     """A device's figures for a dtype."""
-    return Rates(
-        device.peak(dtype), device.memory_gb_per_s, device.link_gb_per_s, device.sms or ASSUMED_SMS, device.link
-    )
+    sms = device.sms or ASSUMED_SMS
+    return Rates(device.peak(dtype), device.memory_gb_per_s, device.link_gb_per_s, sms, device.link, device.l2_mib)
 
 
 def missing_rates(family: Family, rates: Rates) -> list[Rate]:
@@ -170,8 +172,19 @@ def feature_names(family: Family) -> tuple[str, ...]:
     return tuple(PHYSICS[family].features(any_shape, ASSUMED_SMS))
 
 
+def usual_rates(rates: Rates, family: Family) -> Rates:
+    """Stand in for each missing datasheet figure with an ordinary GPU's."""
+    return msgspec.structs.replace(rates, **{rate: USUAL_RATES[rate] for rate in missing_rates(family, rates)})
+
+
 def complete_rates(rates: Rates, design: Design, time_us: Array) -> Rates:
-    """Stand in for each missing datasheet figure with about the best rate that the shapes achieved."""
+    """Stand in for each missing datasheet figure with about the best rate that the shapes achieved.
+
+    Tiny calls take the same time at any rate, so if there are no others, the usual rates stand in.
+    """
+    moved_kb = design.amounts @ [term.part == "memory" for term in design.physics.terms.values()]
+    if (moved_kb < TINY_CALL_KB).all():
+        return usual_rates(rates, design.family)
     found: dict[str, float] = {}
     for rate in missing_rates(design.family, rates):
         weights = [term.start * (term.rate == rate and term.power == 1) for term in design.physics.terms.values()]

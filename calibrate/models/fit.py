@@ -10,8 +10,9 @@ from calib.calibrate.models.design import (
     missing_rates,
     shape_columns,
     shape_keys,
+    usual_rates,
 )
-from calib.calibrate.models.model import INTERVAL_SIDES, CostModel
+from calib.calibrate.models.model import INTERVAL_SIDES, UNMEASURED_LINK_LOG_REACH, CostModel
 from calib.calibrate.models.physics import Array, Indices
 from calib.calibrate.models.regression import Learned, length_names
 from calib.calibrate.models.roofline import starting_parameters
@@ -73,6 +74,20 @@ def fit_and_validate(shapes: pl.DataFrame, device: Device, *, seed: int = 0) -> 
         for name, side in INTERVAL_SIDES.items()
     }
     return problem.model(learned, reach), pl.DataFrame(times_us).fill_nan(None)
+
+
+def predict_each_from_the_rest(shapes: pl.DataFrame, device: Device, *, seed: int = 0) -> pl.DataFrame:
+    """Held-out times with intervals, of too few shapes for folds. The starting base predicts a lone one."""
+    if len(shapes) == 1:
+        problem = _Problem(shapes, device)
+        rates = usual_rates(problem.datasheet, problem.family)
+        log_us = problem.design.base(rates, starting_parameters(problem.design.physics)).log_us
+        log_reach = np.array([UNMEASURED_LINK_LOG_REACH])
+    else:
+        others = (shapes.filter(pl.int_range(pl.len()) != row) for row in range(len(shapes)))
+        found = [fit_model(rest, device, seed=seed).predict(shapes[row]) for row, rest in enumerate(others)]
+        log_us, log_reach = np.hstack([(each.log_us, each.log_reach) for each in found])
+    return pl.DataFrame({name: np.exp(log_us + side * log_reach) for name, side in INTERVAL_SIDES.items()})
 
 
 def held_out_log_errors(shapes: pl.DataFrame, device: Device, *, seed: int = 0) -> Array:

@@ -14,18 +14,19 @@ from calib.calibrate.models.design import (
     Rates,
     design_of,
     key_names,
-    numeric_columns,
     shape_columns,
     shape_keys,
 )
 from calib.calibrate.models.gp_covariance import Kernel
 from calib.calibrate.models.physics import Array, Columns, Flags
+from calib.calibrate.models.ranges import MeasuredRanges
 from calib.calibrate.models.regression import Learned, Regression, length_names
 from calib.calibrate.models.roofline import BaseValue
 from calib.warehouse.devices import Count, Positive
-from calib.warehouse.shapes import DIMENSIONS, Family
+from calib.warehouse.shapes import Family
 
 INTERVAL_SIDES = {"predicted_us": 0, "low_us": -1, "high_us": 1}
+NORMAL_REACH = 1.645  # standard deviations in half a 90% interval
 LOG_REACH_PER_OCTAVE_OUTSIDE = 0.02  # the correction's doubt levels off far from the data, and the real error doesn't
 UNMEASURED_LINK_LOG_REACH = np.log(3)  # an assumption: a link may be three times as fast or as slow as guessed
 TRUSTED_CALLS = 3  # a median of this many is no accident, however odd it looks
@@ -67,6 +68,13 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     shapes: dict[str, list[int | bool | str | None]]
     time_us: list[Positive]
     calls: list[Count]
+    # Format 1 answered a traced call as it did any other shape, and its models go on doing so.
+    tells_traces_apart: bool = True
+
+    @property
+    def shape_count(self) -> int:
+        """The shapes that it was fitted to."""
+        return len(self.time_us)
 
     def predict_us(self, shapes: pl.DataFrame) -> Array:
         """The times of shapes: a frame of `op` and the family's shape columns."""
@@ -77,7 +85,7 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         keys, used = shape_keys(shapes, self.family), rates or self.rates
         columns = shape_columns(keys, self.family, self.dtype)
         log_us, log_sd = self._regression.at(design_of(columns, self.family, used.sms), used)
-        octaves = self._octaves_outside(columns)
+        octaves = self._ranges.octaves_outside(columns)
         log_reach = np.hypot(self.reach * log_sd, LOG_REACH_PER_OCTAVE_OUTSIDE * octaves)
         if self.family == "collective":
             log_reach = np.hypot(log_reach, UNMEASURED_LINK_LOG_REACH * self.on_unmeasured_link(keys))
@@ -86,7 +94,15 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def covers(self, shapes: pl.DataFrame) -> Flags:
         """Whether each shape lies inside the measured range of every dimension and size."""
-        return self._octaves_outside(self._columns_of(shapes)) <= 0
+        return self.octaves_outside(shapes) <= 0
+
+    def has_measured(self, shapes: pl.DataFrame) -> Flags:
+        """Whether each shape was measured."""
+        return np.array([key in self._rows for key in shape_keys(shapes, self.family).iter_rows()], dtype=bool)
+
+    def octaves_outside(self, shapes: pl.DataFrame) -> Array:
+        """How far each shape lies beyond the measured range of some dimension or size."""
+        return self._ranges.octaves_outside(self._columns_of(shapes))
 
     def on_unmeasured_link(self, shapes: pl.DataFrame) -> Flags:
         """Whether each shape crosses nodes though no measured one did, or stays inside one though none did."""
@@ -128,24 +144,8 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return Regression(self._learned, self._design, self._log_us)
 
     @cached_property
-    def _ranges(self) -> dict[str, tuple[Array, Array]]:
-        """For each category, the least and the greatest of each dimension and size, in octaves."""
-        octaves, names = _octaves(self._columns, self.family), self._design.categories
-        return {name: (octaves[names == name].min(axis=0), octaves[names == name].max(axis=0)) for name in set(names)}
-
-    def _octaves_outside(self, columns: Columns) -> Array:
-        """How far shapes lie beyond the measured ranges. An unmeasured name or mask counts as one octave."""
-        octaves, category = _octaves(columns, self.family), PHYSICS[self.family].category
-        names = columns[category] if category else np.full(len(octaves), "")
-        lows, highs = zip(*self._ranges.values(), strict=True)
-        anywhere = np.min(lows, axis=0), np.max(highs, axis=0)
-        outside = np.empty(len(octaves))
-        for name in set(names):
-            rows = names == name
-            low, high = self._ranges.get(name, anywhere)
-            beyond = np.maximum(low - octaves[rows], octaves[rows] - high).max(axis=1)
-            outside[rows] = np.maximum(beyond, name not in self._ranges and name != "")
-        return outside
+    def _ranges(self) -> MeasuredRanges:
+        return MeasuredRanges(self._columns, self.family)
 
     @cached_property
     def _rows(self) -> dict[tuple[object, ...], int]:
@@ -170,11 +170,3 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def _own_measurements(self, keys: pl.DataFrame) -> tuple[Array, Array]:
         rows = np.array([self._rows.get(key, -1) for key in keys.iter_rows()])
         return self._trust[rows] * (rows >= 0), self._log_us[rows]
-
-
-def _octaves(columns: Columns, family: Family) -> Array:
-    if family == "attention":  # no window is a window of all the keys
-        columns = {**columns, "window": np.fmin(columns["window"], columns["seq_kv"])}
-    # An empty dimension counts as 1, as do the link bytes of one rank. A flag that is set is one octave.
-    flags = {name for name, column in DIMENSIONS.items() if column.is_flag}
-    return np.log2(np.fmax(np.column_stack([columns[name] + (name in flags) for name in numeric_columns(family)]), 1))

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.models.design import Rates, datasheet_rates, missing_rates
-from calib.calibrate.models.model import UNMEASURED_LINK_LOG_REACH, Prediction
+from calib.calibrate.models.model import NORMAL_REACH, UNMEASURED_LINK_LOG_REACH, Prediction
 from calib.calibrate.prediction.selection import SeriesQuery, closest, distance, share_out
 from calib.calibrate.prediction.series import FittedSeries
 from calib.warehouse.devices import Catalogue, Device
@@ -16,8 +16,8 @@ from calib.warehouse.operations import FAMILIES
 FEW_SHAPES = 20  # from here a series' own model is about as good as it is with borrowing
 MOST_LENDERS = 3
 MUCH_FURTHER = 1.5  # a lender this many times as doubtful as the best one adds nothing
-NORMAL_REACH = 1.645  # standard deviations in half a 90% interval
-# How much efficiency differs between two parts or software stacks, in natural log time.
+# How much efficiency differs between two parts or software stacks, in natural log time. They were set by predicting
+# each device of AIConfigurator's tables from the others.
 SIBLING_LOG_SD = 0.15
 GENERATION_LOG_SD, LOG_SD_PER_YEAR = 0.2, 0.02
 OTHER_DESIGN_LOG_SD = 0.15  # another link means another vendor, or a card that is held to less power
@@ -39,6 +39,16 @@ class Lenders:
     def names(self) -> str:
         """The lending devices."""
         return ", ".join(self.by_device)
+
+    @property
+    def are_well_measured(self) -> bool:
+        """Whether each has enough shapes to improve on a device's own few."""
+        return all(candidates[0].model.shape_count >= FEW_SHAPES for candidates in self.by_device.values())
+
+    @property
+    def need_spread(self) -> bool:
+        """Whether a benchmark is the first to answer for any of them."""
+        return any(candidates[0].needs_spread for candidates in self.by_device.values())
 
     def predict(self, shapes: pl.DataFrame) -> Prediction:
         """A geometric mean, weighted by each lender's certainty. Their disagreement widens the interval."""
@@ -70,11 +80,8 @@ def find_lenders(request: SeriesQuery, pool: Sequence[FittedSeries], catalogue: 
     if not has_datasheet(device, request.op, request.dtype):
         return None
     offers: dict[str, list[FittedSeries]] = {}
-    for series in pool:
-        usable = series.is_true_cost and series.op == request.op and len(series.model.time_us) >= FEW_SHAPES
-        fitting = usable and distance(request, series) is not None
-        if fitting and has_datasheet(catalogue.resolve(series.device), series.op, series.dtype):
-            offers.setdefault(series.device, []).append(series)
+    for series in _able_to_lend(request, pool, catalogue):
+        offers.setdefault(series.device, []).append(series)
     lenders = [catalogue.resolve(name) for name in ([device.id] if device.id in offers else offers)]
     if not lenders:
         return None
@@ -83,10 +90,29 @@ def find_lenders(request: SeriesQuery, pool: Sequence[FittedSeries], catalogue: 
     ranked = sorted(doubts, key=lambda name: (doubts[name], -support[name], name))[:MOST_LENDERS]
     nearest = [name for name in ranked if doubts[name] < MUCH_FURTHER * doubts[ranked[0]]]
     return Lenders(
-        {name: closest(request, offers[name]) for name in nearest},
+        {name: _preferred(request, offers[name]) for name in nearest},
         [doubts[name] for name in nearest],
         datasheet_rates(device, request.dtype),
     )
+
+
+def _able_to_lend(request: SeriesQuery, pool: Sequence[FittedSeries], catalogue: Catalogue) -> list[FittedSeries]:
+    """A small traced series rests on the whole pool, so it lends for a job's calls, and when nothing larger can."""
+    able = [
+        series
+        for series in pool
+        if series.is_true_cost and series.op == request.op and distance(request, series) is not None
+        if has_datasheet(catalogue.resolve(series.device), series.op, series.dtype)
+    ]
+    large = [series for series in able if series.model.shape_count >= FEW_SHAPES]
+    small = [series for series in able if series.is_pooled and series.shapes < FEW_SHAPES]
+    return large + small if request.is_from_a_job or not large else large
+
+
+def _preferred(request: SeriesQuery, offers: list[FittedSeries]) -> list[FittedSeries]:
+    """For a job's calls, traces come before benchmarks."""
+    nearest = closest(request, offers)
+    return sorted(nearest, key=lambda series: not series.is_pooled) if request.is_from_a_job else nearest
 
 
 def _doubt(lender: Device, device: Device, op: str) -> float:

@@ -9,22 +9,35 @@ import polars as pl
 from calib.calibrate.models import CostModel
 from calib.calibrate.models.design import PHYSICS, key_names, missing_rates, shape_keys
 from calib.calibrate.models.regression import length_names
+from calib.calibrate.models.traced import TraceModel
 from calib.calibrate.prediction.series import LabelledModel
+from calib.calibrate.prediction.spread import Spreads
 from calib.warehouse.devices import Device
 from calib.warehouse.errors import InputError
-from calib.warehouse.operations import FAMILIES
+from calib.warehouse.operations import FAMILIES, in_family
 from calib.warehouse.shapes import DIMENSIONS, SHAPES, Family
 
 FORMAT = "calib-models"
-# A model's numbers mean something only beside the terms and features that they were fitted with. Whoever changes those
-# appends a function here, which raises the version. It rewrites the JSON of one `CostModel` of the version before, so
-# that it predicts as it did: a new term gets a negligible coefficient, and a new feature a vast length.
-UPGRADES: list[Callable[[dict[str, Any]], None]] = []
 ADVICE = "Write it again with `calib export`."
+
+StoredModel = LabelledModel | TraceModel | Spreads
+_KINDS: dict[str, type[StoredModel]] = {"series": LabelledModel, "traces": TraceModel, "spreads": Spreads}
+
+
+def _keep_treating_traces_alike(model: dict[str, Any]) -> None:
+    model["tells_traces_apart"] = False
+
+
+# A model's numbers mean something only beside the terms and features that they were fitted with. Whoever changes those
+# appends a function here, which raises the version. It rewrites the JSON of one model of the version before (a
+# `CostModel`, which has a `family`, or a `TraceModel`), so that it predicts as it did: a new term gets a negligible
+# coefficient, and a new feature a vast length. A new shape column needs none, since it has a default.
+UPGRADES: list[Callable[[dict[str, Any]], None]] = [_keep_treating_traces_alike]
 
 
 class _StoredHeader(msgspec.Struct):
     format_version: int = 1
+    kind: str = "series"
 
 
 class _Header(msgspec.Struct):
@@ -40,6 +53,8 @@ class Document(_Header):
     devices: list[Device]
     models: list[LabelledModel]
     corrections: list[dict[str, Any]]
+    trace_models: list[TraceModel] = []
+    spreads: Spreads = Spreads()
 
 
 def format_version() -> int:
@@ -47,21 +62,24 @@ def format_version() -> int:
     return len(UPGRADES) + 1
 
 
-def encode_model(labelled: LabelledModel) -> str:
+def encode_model(model: StoredModel) -> str:
     """A model as the warehouse stores it."""
-    return msgspec.json.encode({"format_version": format_version(), **msgspec.structs.asdict(labelled)}).decode()
+    kind = next(name for name, its_type in _KINDS.items() if isinstance(model, its_type))
+    header = _StoredHeader(format_version(), kind)
+    return msgspec.json.encode(msgspec.structs.asdict(header) | msgspec.structs.asdict(model)).decode()
 
 
-def decode_model(text: str) -> LabelledModel:
+def decode_model(text: str) -> StoredModel:
     """Read a stored model, of this version or an earlier one."""
-    version = msgspec.json.decode(text, type=_StoredHeader).format_version
-    if version == format_version():
-        labelled = msgspec.json.decode(text, type=LabelledModel)
+    header = msgspec.json.decode(text, type=_StoredHeader)
+    _refuse_newer(header.format_version)
+    if header.format_version == format_version() or header.kind == "spreads":
+        stored = msgspec.json.decode(text, type=_KINDS[header.kind])
     else:
-        _refuse_newer(version)
-        labelled = msgspec.convert(_upgraded(msgspec.json.decode(text), version), LabelledModel)
-    _add_shape_columns(labelled.model)
-    return labelled
+        stored = msgspec.convert(_upgraded(msgspec.json.decode(text), header.format_version), _KINDS[header.kind])
+    if isinstance(stored, LabelledModel):
+        _add_shape_columns(stored.model)
+    return stored
 
 
 def _add_shape_columns(model: CostModel) -> None:
@@ -79,17 +97,19 @@ def _refuse_newer(version: int) -> None:
         )
 
 
-def _upgraded(labelled: dict[str, Any], version: int) -> dict[str, Any]:
+def _upgraded(stored: dict[str, Any], version: int) -> dict[str, Any]:
     for upgrade in UPGRADES[version - 1 :]:
-        upgrade(labelled["model"])
-    return labelled
+        upgrade(stored.get("model", stored))
+    return stored
 
 
 def _decode_version(text: bytes | str, version: int) -> Document:
     if version == format_version():
         return msgspec.json.decode(text, type=Document)
     older = msgspec.json.decode(text)
-    return msgspec.convert(older | {"models": [_upgraded(each, version) for each in older["models"]]}, Document)
+    for stored in (*older["models"], *older.get("trace_models", ())):
+        _upgraded(stored, version)
+    return msgspec.convert(older, Document)
 
 
 def decode_document(text: bytes | str) -> Document:
@@ -111,7 +131,32 @@ def decode_document(text: bytes | str) -> Document:
         if field := _inconsistent_field(labelled.model):
             raise InputError(f"damaged: `$.models[{index}].model.{field}` doesn't suit the rest of the model. {ADVICE}")
         _add_shape_columns(labelled.model)
+    for index, pool in enumerate(document.trace_models):
+        if not _has_sound_calls(pool):
+            raise InputError(f"damaged: `$.trace_models[{index}].calls` doesn't suit the rest of the model. {ADVICE}")
     return document
+
+
+def _has_sound_calls(pool: TraceModel) -> bool:
+    try:
+        calls = pool.frame
+    except (KeyError, TypeError, OverflowError, pl.exceptions.PolarsError):
+        return False
+    needed = (
+        pl.col(name).is_not_null() | ~in_family(family)
+        for name, column in DIMENSIONS.items()
+        for family in column.families
+        if column.default is None and not (column.optional or column.is_flag)
+    )
+    sound = pl.all_horizontal(
+        pl.col("place").is_between(0, len(pool.places) - 1),
+        pl.col("op").is_in(list(FAMILIES)) & ~in_family("collective"),
+        pl.col("time_us", "calls") > 0,
+        *needed,
+    )
+    return all(place.device in pool.devices for place in pool.places) and bool(
+        calls.select(sound.fill_null(False).all()).item()
+    )
 
 
 def _inconsistent_field(model: CostModel) -> str | None:

@@ -12,17 +12,19 @@ import polars as pl
 
 from calib.calibrate.models.physics import Array, Flags, Indices
 from calib.calibrate.prediction.selection import SeriesQuery
-from calib.warehouse.columns import SHAPE_COLUMNS, TEXT
+from calib.warehouse.columns import SHAPE_COLUMNS, TEXT, TRAIT_COLUMNS, WHOLE
 from calib.warehouse.devices import Catalogue
 from calib.warehouse.dtypes import canonical_dtype
 from calib.warehouse.errors import InputError
 from calib.warehouse.operations import FAMILIES, canonical_op
 from calib.warehouse.shapes import DIMENSIONS, SHAPES
+from calib.warehouse.traits import TRAIT_COUNTS, TRAITS
 
-WHO = ("op", "dtype", "device", "cluster", "framework")
+WHO = ("op", "dtype", "device", "cluster", "framework", "timing")
 REQUIRED = ("op", "device")
 FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 LARGEST_DIMENSION = 2.0**53
+UNKNOWN_NODES = "the count of nodes is unknown, and it decides a collective's time"
 NOT_A_NUMBER = 0.5  # which no dimension or flag may be; an empty cell is NaN
 
 
@@ -52,8 +54,9 @@ def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[Asked |
     for row, who in enumerate(zip(*(stored_names(table, name, catalogue) for name in WHO), strict=True)):
         groups.setdefault(who, []).append(row)
     numbers = cache(lambda name: _numbers(table, name))
-    operators = np.array(stored_names(table, "operator", catalogue), dtype=object)
-    for (op, dtype, device, cluster, framework), members in groups.items():
+    details = {"operator": pl.Series("operator", stored_names(table, "operator", catalogue), TEXT)}
+    details |= {name: _trait(table, name, catalogue) for name in TRAITS if name in table.columns}
+    for (op, dtype, device, cluster, framework, timing), members in groups.items():
         rows = np.array(members)
         if op is None or device is None:
             yield Faulty(rows, f"{'device' if op else 'op'} is missing")
@@ -61,7 +64,25 @@ def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[Asked |
             yield Faulty(rows, f"{op!r} is not an operation that calib knows")
         else:
             shape = {name: numbers(name)[rows] for name in SHAPES[FAMILIES[op]] if name != "operator"}
-            yield from _checked(SeriesQuery(op, dtype, device, cluster, framework), rows, shape, operators[rows])
+            request = SeriesQuery(op, dtype, device, cluster, framework, timing)
+            # In a traced row, an empty count of nodes is one that the trace doesn't show.
+            unknown = ("nodes",) if request.is_from_a_job and "nodes" in table.columns else ()
+            yield from _checked(request, rows, shape, unknown, list(details.values()))
+
+
+def _trait(table: pl.DataFrame, name: str, catalogue: Catalogue) -> pl.Series:
+    """A table may use a trait's name for something else, so a cell that can't be that trait counts as empty."""
+    if table.get_column(name).dtype.is_nested():
+        return pl.Series(name, dtype=TRAIT_COLUMNS[name]).clear(len(table))
+    if name not in TRAIT_COUNTS:
+        return pl.Series(name, stored_names(table, name, catalogue), TEXT)
+    values = _numbers(table, name)
+    return pl.Series(name, np.where(_is_count(values), values, np.nan), nan_to_null=True).cast(WHOLE)
+
+
+def _is_count(values: Array) -> Flags:
+    is_count: Flags = (values >= 1) & (values <= LARGEST_DIMENSION) & (values == np.floor(values))
+    return is_count
 
 
 def stored_names(table: pl.DataFrame, name: str, catalogue: Catalogue) -> list[str | None]:
@@ -71,6 +92,7 @@ def stored_names(table: pl.DataFrame, name: str, catalogue: Catalogue) -> list[s
     spellers: dict[str, Callable[[str], str | None]] = {
         "op": canonical_op,
         "dtype": canonical_dtype,
+        "timing": str.lower,
         "device": lambda spelling: catalogue.resolve(spelling).id,
     }
     cells, respell = _cells(table, name), spellers.get(name, str)
@@ -108,21 +130,20 @@ def _faults(op: str, shape: dict[str, Array]) -> Iterator[tuple[Flags, str]]:
     for name, values in shape.items():
         empty = np.isnan(values)
         if not DIMENSIONS[name].optional:
-            yield empty, f"{op} needs {name}"
+            yield empty, UNKNOWN_NODES if name == "nodes" else f"{op} needs {name}"
         if DIMENSIONS[name].is_flag:
             yield (values != 0) & (values != 1) & ~empty, f"{name} must be true or false"
         else:
-            is_count = (values >= 1) & (values <= LARGEST_DIMENSION) & (values == np.floor(values))
-            yield ~(is_count | empty), f"{name} must be a whole number from 1 to 2^53"
+            yield ~(_is_count(values) | empty), f"{name} must be a whole number from 1 to 2^53"
     if "ranks" in shape:
         yield shape["ranks"] < np.maximum(2, shape["nodes"]), "ranks must be at least 2, and no fewer than nodes"
 
 
 def _checked(
-    request: SeriesQuery, rows: Indices, shape: dict[str, Array], operators: np.ndarray
+    request: SeriesQuery, rows: Indices, shape: dict[str, Array], unknown: tuple[str, ...], details: list[pl.Series]
 ) -> Iterator[Asked | Faulty]:
     for name, values in shape.items():
-        if (default := DIMENSIONS[name].default) is not None:
+        if (default := DIMENSIONS[name].default) is not None and name not in unknown:
             shape[name] = np.where(np.isnan(values), shape[default] if isinstance(default, str) else default, values)
         elif DIMENSIONS[name].optional:
             shape[name] = np.where(values <= 0, np.nan, values)
@@ -132,8 +153,9 @@ def _checked(
             yield Faulty(rows[is_faulty & sound], problem)
             sound &= ~is_faulty
     if sound.any():
-        texts = {"op": [request.op] * int(sound.sum()), "operator": operators[sound].tolist()}
+        kept = rows[sound]
         columns = [
             pl.Series(name, values[sound], nan_to_null=True).cast(SHAPE_COLUMNS[name]) for name, values in shape.items()
         ]
-        yield Asked(request, rows[sound], pl.DataFrame([*(pl.Series(n, v, TEXT) for n, v in texts.items()), *columns]))
+        columns += [column if len(kept) == len(column) else column.gather(kept) for column in details]
+        yield Asked(request, kept, pl.DataFrame([pl.Series("op", [request.op] * len(kept), TEXT), *columns]))

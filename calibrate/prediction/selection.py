@@ -7,12 +7,14 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.models.collectives import ASSUMED_NIC_GB_PER_S
-from calib.calibrate.models.physics import Indices
+from calib.calibrate.models.physics import Flags, Indices
 from calib.calibrate.prediction.series import INEXACT_TIMINGS, FittedSeries
 from calib.warehouse.dtypes import describe_dtype
 from calib.warehouse.operations import FAMILIES
+from calib.warehouse.traits import TRACED_TIMINGS
 
 BITS_PER_BYTE = 8
+POOLED_HANDICAP_OCTAVES = 1
 SAME_SPEED_DTYPES = {"bf16", "fp16"}
 SIZED_BY_BYTES = ("collective", "memory")
 STREAMING_OPS = ("elementwise", "norm", "softmax", "reduction", "copy", "optimizer")  # they read all that they count
@@ -27,6 +29,12 @@ class SeriesQuery:
     device: str
     cluster: str | None = None
     framework: str | None = None
+    timing: str | None = None
+
+    @property
+    def is_from_a_job(self) -> bool:
+        """Whether it asks for a call as a real job would run it, and not for a benchmark's."""
+        return self.timing in TRACED_TIMINGS
 
     def accepts_labels(self, series: FittedSeries) -> bool:
         """Whether a series is of the wanted cluster and framework."""
@@ -80,6 +88,13 @@ def share_out(shapes: pl.DataFrame, candidates: Sequence[FittedSeries]) -> Itera
         yield candidates[index], np.flatnonzero(chosen == index)
 
 
+def nearer_to_jobs(shapes: pl.DataFrame, from_jobs: FittedSeries, benchmark: FittedSeries) -> Flags:
+    """Whether real jobs' calls say more of each shape than a benchmark: they do, unless it lies far from them."""
+    handicap = POOLED_HANDICAP_OCTAVES * from_jobs.is_pooled
+    near = from_jobs.model.octaves_outside(shapes) <= benchmark.model.octaves_outside(shapes) + handicap
+    return near & ~from_jobs.model.on_unmeasured_link(shapes)
+
+
 def describe_choice(request: SeriesQuery, series: FittedSeries) -> str:
     """The series that answered, and each way in which it isn't what was asked for."""
     notes = [series.label]
@@ -91,6 +106,8 @@ def describe_choice(request: SeriesQuery, series: FittedSeries) -> str:
     elif request.dtype != series.dtype:
         how = " by bytes" if FAMILIES[request.op] in SIZED_BY_BYTES else ""
         notes.append(f"{request.dtype} is borrowed{how} from {series.dtype or 'an unnamed dtype'}")
+    if series.is_pooled and not series.shapes:
+        notes.append("from the model of all traced calls")
     if not series.is_true_cost:
         notes.append(INEXACT_TIMINGS[series.timing])
     return "; ".join(notes)

@@ -1,7 +1,7 @@
 """Fitted models with the labels of the series that they serve."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import msgspec
@@ -9,6 +9,7 @@ import polars as pl
 
 from calib.calibrate.models import CostModel
 from calib.calibrate.models.physics import Array
+from calib.calibrate.models.traced import TracedSeries, TraceModel
 
 # These times include something besides the operation: the wait for other ranks, or the work of the host.
 INEXACT_TIMINGS = {"upper_bound": "an upper bound, seen from one rank", "host": "timed on the host"}
@@ -26,7 +27,7 @@ class LabelledModel(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, eq=False)
 class FittedSeries:
-    """One operation of a model. A device's collectives share theirs."""
+    """One operation of a model. A device's collectives share theirs, and all traced compute calls share one."""
 
     op: str
     dtype: str | None
@@ -35,7 +36,7 @@ class FittedSeries:
     framework: str | None
     timing: str
     shapes: int
-    model: CostModel
+    model: CostModel | TracedSeries
 
     def predict_us(self, shapes: pl.DataFrame) -> Array:
         """The times of shapes. Without an `op` column, they are of this operation."""
@@ -43,10 +44,9 @@ class FittedSeries:
 
     @cached_property
     def _node_counts(self) -> set[int]:
-        stored = self.model.shapes
-        return {
-            int(nodes or 1) for op, nodes in zip(stored["op"], stored.get("nodes", ()), strict=False) if op == self.op
-        }
+        if self.model.family != "collective":
+            return set()
+        return set(self.model.measured.filter(op=self.op)["nodes"])
 
     @property
     def min_nodes(self) -> int:
@@ -64,9 +64,32 @@ class FittedSeries:
         return self.timing not in INEXACT_TIMINGS
 
     @property
+    def is_pooled(self) -> bool:
+        """Whether its model is the one of all traced calls."""
+        return isinstance(self.model, TracedSeries)
+
+    @property
+    def is_from_jobs(self) -> bool:
+        """Whether it timed the calls of real jobs, and so is the first to answer for such a call."""
+        return isinstance(self.model, TracedSeries) or (self.timing == "kernel" and self.model.tells_traces_apart)
+
+    @property
+    def needs_spread(self) -> bool:
+        """Whether its intervals must be widened for the calls of real jobs."""
+        return isinstance(self.model, CostModel) and self.timing == "benchmark" and self.model.tells_traces_apart
+
+    @property
     def is_benchmark(self) -> bool:
-        """Whether its model has seen no trace."""
-        return self.timing == "benchmark"
+        """Whether its model has seen no trace. A table of compute calls is one, whatever timed it."""
+        is_table = self.is_from_jobs and not self.is_pooled and self.model.family != "collective"
+        return self.timing == "benchmark" or is_table
+
+    def serving(self, op: str, dtype: str | None) -> "FittedSeries":
+        """The pooled model's series of another operation or dtype in this place. Any other model has only itself."""
+        if isinstance(self.model, CostModel):
+            return self
+        sibling = self.model.sibling(op, dtype)
+        return replace(self, op=op, dtype=dtype, shapes=sibling.shape_count, model=sibling)
 
     @property
     def label(self) -> str:
@@ -82,3 +105,12 @@ def series_of(labelled: LabelledModel) -> list[FittedSeries]:
     """The series that a model serves."""
     model, place = labelled.model, (labelled.device, labelled.cluster, labelled.framework, labelled.timing)
     return [FittedSeries(str(op), model.dtype, *place, n, model) for op, n in Counter(model.shapes["op"]).items()]
+
+
+def traced_series_of(pool: TraceModel) -> list[FittedSeries]:
+    """The series that the pooled model serves."""
+    return [
+        FittedSeries(its.op, its.dtype, at.device, at.cluster, at.framework, pool.timing, its.shape_count, its)
+        for its in pool.series.values()
+        for at in [pool.places[its.place]]
+    ]

@@ -12,11 +12,12 @@ from calib.calibrate.prediction.requests import WHO
 from calib.ingest.reading import ReadOptions
 from calib.warehouse.columns import SHAPE_KEY
 from calib.warehouse.errors import CalibError
+from calib.warehouse.traits import TRAITS
 
 Table = str | os.PathLike[str] | pl.DataFrame
 Cell = str | int | bool | None
 
-KEYWORDS = (*WHO, *SHAPE_KEY)
+KEYWORDS = (*WHO, *SHAPE_KEY, *TRAITS)
 
 
 def as_frame(table: Table, read: Callable[[Path, ReadOptions], pl.DataFrame], options: ReadOptions) -> pl.DataFrame:

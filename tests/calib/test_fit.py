@@ -45,7 +45,7 @@ def fitted(tmp_path_factory):
 
 
 def test_a_report_gives_held_out_errors_with_intervals_beside_a_linear_baseline(fitted):
-    row = fitted.report().row(0, named=True)
+    row = fitted.report(op="gemm").row(0, named=True)
     assert (row["op"], row["device"], row["shapes"], row["held_out_shapes"]) == ("gemm", "h100_sxm", 60, 60)
     assert row["mape_low"] < 4 < row["mape_high"] < row["linear_mape"]  # the mean size of 5% noise is 4%
     assert row["median_error_low"] < row["median_error"] < row["median_error_high"] < row["p90_error"]
@@ -94,7 +94,7 @@ def test_only_what_changed_is_refitted_and_past_calibrations_stay(tmp_path, monk
     warehouse = ingested(tmp_path, {"gemm.csv": gemms(12, noise=0.05)})
     first = warehouse.fit()
     fits, fit_groups = [], assessment.fit_groups
-    monkeypatch.setattr(assessment, "fit_groups", lambda batch: fits.extend(batch) or fit_groups(batch))
+    monkeypatch.setattr("calib.commands.fit.fit_groups", lambda batch: fits.extend(batch) or fit_groups(batch))
     assert warehouse.fit().equals(first)
     assert (count(warehouse, "calibrations"), fits) == (1, [])
 
@@ -129,7 +129,7 @@ def test_two_fits_at_once_both_succeed_and_store_one_calibration(tmp_path, monke
 
     warehouse = ingested(tmp_path, {"gemm.csv": gemms(8)})
     both_fitting, fit_groups = Barrier(2, timeout=60), assessment.fit_groups
-    monkeypatch.setattr(assessment, "fit_groups", lambda batch: (both_fitting.wait(), fit_groups(batch))[1])
+    monkeypatch.setattr("calib.commands.fit.fit_groups", lambda batch: (both_fitting.wait(), fit_groups(batch))[1])
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: calib.open(warehouse.path).fit(), range(2))
     assert first.equals(second)

@@ -15,7 +15,7 @@ ResultTable = Literal["accuracy", "held_out", "parameters", "generation_errors"]
 LARGEST_ID = 2**31 - 1
 
 _SOURCES = """
-select source_id, digest, path, device, cluster, framework, version, measured_at, dated_by, ingested_at
+select source_id, digest, path, device, cluster, framework, version, measured_at, dated_by, ingested_at, revision
 from _store.sources order by source_id
 """
 _PERIOD = """
@@ -32,7 +32,7 @@ select {_PERIOD}, case when list_contains($memory_bound, op) then operator end a
        {SHAPE_SQL},
        median(time_us) as time_us, count(*) as calls
 from _store.measurements_of(list_min($sources), list_max($sources))
-where excluded is null and time_us > 0 and source_id in (select unnest($sources::integer[]))
+where excluded is null and time_us > 0 and time_us < 1e12 and source_id in (select unnest($sources::integer[]))
 group by all
 """
 

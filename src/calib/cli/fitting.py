@@ -39,14 +39,13 @@ FrameworkOption = Annotated[str | None, typer.Option("--framework", help="Only t
 
 def show_report(report: "pl.DataFrame", format: Format, *, everything: bool = False) -> None:
     """Print a report, as `fit`, `report` and `recalibrate` do."""
-    from calib.cli.fitting_views import report_legend, report_view
-    from calib.cli.output import DEFAULT_ROWS, emit
+    from calib.cli.fitting_views import print_report
+    from calib.cli.output import emit
 
-    limit = None if everything else DEFAULT_ROWS
-    emit(report, format, view=lambda rows: report_view(rows, limit), limit=limit)
     if format is Format.TABLE:
-        for line in report_legend(report[:limit]):
-            say(line)
+        print_report(report, everything=everything)
+    else:
+        emit(report, format)
 
 
 @app.command()
@@ -76,7 +75,7 @@ def report(
     calibration: CalibrationOption = None,
     worst: Annotated[bool, typer.Option("--worst", help="Show each series' worst-predicted shapes.")] = False,
     generations: Annotated[
-        bool, typer.Option("--generations", help="Show how well each generation's model predicts the next.")
+        bool, typer.Option("--generations", help="Show how well each generation's model predicts later ones.")
     ] = False,
     everything: AllOption = False,
     db: DbOption = None,
@@ -156,6 +155,9 @@ def predict(
     cluster: ClusterOption = None,
     framework: FrameworkOption = None,
     operator: Annotated[str | None, typer.Option(help="A memory-bound operator, such as aten::gelu.")] = None,
+    timing: Annotated[
+        str | None, typer.Option(help="kernel, for a call in a real job; benchmark, for one that runs alone.")
+    ] = None,
     calibration: CalibrationOption = None,
     renames: MapOption = None,
     constants: SetOption = None,
@@ -170,7 +172,10 @@ def predict(
         raise typer.BadParameter("give --table FILE, or one shape: --op, --device, --dtype and its dimensions.")
     from calib.api import Warehouse
     from calib.cli.fitting_views import show_predictions
+    from calib.warehouse.columns import TIMINGS
 
+    if timing not in (None, *TIMINGS):
+        raise typer.BadParameter(f"choose from {', '.join(TIMINGS)}.", param_hint="--timing")
     columns = {"op": op, "device": device, "dtype": dtype, "cluster": cluster, "framework": framework, **shape}
     rows = Warehouse(db).predict(
         table,
@@ -179,6 +184,7 @@ def predict(
         set=pairs(constants, "--set"),
         decimal=decimal.value if decimal else None,
         operator=operator,
+        timing=timing,
         **columns,
     )
     show_predictions(rows, format, everything=everything)

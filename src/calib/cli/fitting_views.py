@@ -1,17 +1,22 @@
 """How reports, parameters, predictions and scores look in a terminal of 100 columns."""
 
+import sys
+
 import polars as pl
 
+from calib.calibrate.fitting.report import IS_TRACED
 from calib.cli.messages import say
 from calib.cli.options import Format
 from calib.cli.output import DEFAULT_ROWS, cell, emit, print_note, with_interval
 from calib.warehouse.columns import SERIES, SHAPE_COLUMNS, SHAPE_KEY
 
 LEGEND = {
-    "mape": "Errors are in percent, on held-out shapes, with 95% intervals.",
-    "linear_mape": "linear: the MAPE of a plain regression on FLOPs and bytes.",
+    "weighted": "Errors are in percent, on held-out shapes, with 95% intervals. weighted: each shape by its time.",
+    "repeat": "repeat: the weighted error of a measured shape's later calls, as when a job is run again.",
+    "linear": "linear: the MAPE of a plain regression on FLOPs and bytes.",
     "noise": "noise: the percentage by which repeats of one shape differ.",
 }
+OPAQUE_ROWS = 5
 LONGEST_NAME = 18
 WHOLE_PERCENTS_FROM = 20  # an interval that reaches this far has no use for decimals
 
@@ -54,24 +59,52 @@ def _without_empty_columns(shown: pl.DataFrame, rows: int | None = None) -> pl.D
     return shown.select(column.name for column in shown[:rows] if column.null_count() < len(column))
 
 
-def report_view(report: pl.DataFrame, rows: int | None) -> pl.DataFrame:
-    """The first `rows` series, by name. One with too few shapes has only its noise to show."""
-    shown = report.select(
-        _operation(),
-        _place(),
+def print_report(report: pl.DataFrame, *, everything: bool) -> None:
+    """Traced calls, opaque operators and the rest are tables of their own, each with its costliest series first."""
+    named, opaque = report.with_columns(_operation(), place=_place()), IS_TRACED & pl.col("opaque")
+    sections = (
+        ("Traced calls", named.filter(IS_TRACED & ~opaque), _traced_view, DEFAULT_ROWS),
+        ("Opaque operators, whose shapes don't show their work", named.filter(opaque), _traced_view, OPAQUE_ROWS),
+        ("Whole runs and benchmarks", named.filter(~IS_TRACED), _benchmark_view, DEFAULT_ROWS),
+    )
+    present, headings = [section for section in sections if len(section[1])], set[str]()
+    for number, (title, rows, view, most) in enumerate(present):
+        limit = None if everything else most
+        if len(present) > 1 or view is _traced_view:
+            share = f": {rows['time_share_pct'].sum():.0f}% of traced time" if view is _traced_view else ""
+            sys.stdout.write("\n" * bool(number) + f"{title}{share}\n")
+        shown = _without_empty_columns(view(rows), limit)
+        emit(shown, Format.TABLE, limit=limit)
+        headings.update(shown.columns)
+    for heading, line in LEGEND.items():
+        if heading in headings:
+            say(line)
+
+
+def _traced_view(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.select(
+        "operation",
+        pl.col("place").alias("device"),
+        _rounded("time_share_pct", "time %"),
+        "shapes",
+        MAPE,
+        _rounded("weighted_error", "weighted"),
+        _rounded("repeat_error", "repeat"),
+    )
+
+
+def _benchmark_view(rows: pl.DataFrame) -> pl.DataFrame:
+    """A series with too few shapes has only its noise to show."""
+    return rows.select(
+        "operation",
+        pl.col("place").alias("device"),
         "shapes",
         MAPE.fill_null("too few shapes"),
-        MEDIAN,
+        _rounded("median_error", "median"),
+        _rounded("weighted_error", "weighted"),
         _rounded("linear_mape", "linear"),
         _rounded("noise", "noise"),
     )
-    chosen = shown[:rows].sort("operation", "device", maintain_order=True)
-    return _without_empty_columns(chosen.vstack(shown[len(chosen) :]), rows)
-
-
-def report_legend(shown: pl.DataFrame) -> list[str]:
-    """What the columns that are shown mean."""
-    return [line for name, line in LEGEND.items() if shown[name].is_not_null().any()]
 
 
 def worst_view(worst: pl.DataFrame) -> pl.DataFrame:
@@ -87,17 +120,19 @@ def generations_view(errors: pl.DataFrame) -> pl.DataFrame:
 
 
 def parameters_view(parameters: pl.DataFrame) -> pl.DataFrame:
-    """One series a row. Collectives across nodes have a row of their own."""
+    """One series a row. Collectives have one for each scale."""
     figure = pl.col("value").round_sig_figs(3).map_elements(cell, pl.String) + pl.format(
         " ({}%)", pl.col("share_of_peak").round().cast(pl.Int64, strict=False)
     ).fill_null("")
     across = pl.when(pl.col("parameter").str.starts_with("network_")).then(pl.lit(", network")).otherwise(pl.lit(""))
+    nodes = pl.when(pl.col("nodes") > 1).then(pl.format(" on {} nodes", "nodes")).otherwise(pl.lit(""))
     headings = {"us": "overhead us", "TFLOP/s": "TFLOP/s (of peak)", "GB/s": "GB/s (of peak)"}
-    return (
+    return _without_empty_columns(
         parameters.with_columns(figure=figure, across=across)
-        .group_by(*SERIES, "across", maintain_order=True)
+        .sort(*SERIES, "across", "ranks", "nodes")
+        .group_by(*SERIES, "across", "ranks", "nodes", maintain_order=True)
         .agg(pl.col("figure").filter(pl.col("unit") == unit).first().alias(name) for unit, name in headings.items())
-        .select(_operation() + pl.col("across"), _place(), *headings.values())
+        .select(_operation() + pl.col("across"), _place(), pl.col("ranks").cast(pl.String) + nodes, *headings.values())
     )
 
 

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 import msgspec
 import polars as pl
 
-from calib.calibrate.fitting.report import by_importance, worst_shapes
+from calib.calibrate.fitting.report import by_time, worst_shapes
 from calib.commands.context import Context
 from calib.files import replace_atomically
 from calib.ingest.reading import ReadOptions
 from calib.options import PathLike, SeriesFilter
+from calib.warehouse.columns import SERIES
 from calib.warehouse.dtypes import canonical_dtype
 from calib.warehouse.errors import CalibError, InputError
 from calib.warehouse.operations import canonical_op
@@ -34,7 +35,7 @@ def report(
     generations: bool = False,
     **only: Unpack[SeriesFilter],
 ) -> pl.DataFrame:
-    """Held-out accuracy by series, the most important first, of the latest calibration or an earlier one."""
+    """Held-out accuracy by series, the costliest first, of the latest calibration or an earlier one."""
     if worst and generations:
         raise CalibError("Choose the worst shapes or the generations, not both.")
     number = required(context, calibration).calibration_id
@@ -47,7 +48,8 @@ def report(
 
 def parameters(context: Context, *, calibration: int | None = None, **only: Unpack[SeriesFilter]) -> pl.DataFrame:
     """Each series' overheads and achieved rates, with their percentage of the datasheet's peak."""
-    return _filtered(context, results(context, "parameters", required(context, calibration).calibration_id), only)
+    rows = results(context, "parameters", required(context, calibration).calibration_id)
+    return _filtered(context, rows.sort(*SERIES, "parameter", "ranks", "nodes", nulls_last=True), only)
 
 
 def predict(
@@ -128,8 +130,8 @@ def results(context: Context, table: ResultTable, calibration: int | None) -> pl
 
 
 def accuracy(context: Context, calibration: int | None = None) -> pl.DataFrame:
-    """The report of a calibration, the most important series first."""
-    return by_importance(results(context, "accuracy", calibration))
+    """The report of a calibration, the series that take most time first."""
+    return by_time(results(context, "accuracy", calibration))
 
 
 def find_models(context: Context, calibration: int | None = None) -> "ModelSet | None":

@@ -12,12 +12,12 @@ from calib.calibrate.fitting.assessment import fit_groups
 from calib.calibrate.fitting.disagreement import comparable_places, disagreements
 from calib.calibrate.fitting.groups import batches, group_shapes
 from calib.calibrate.fitting.report import REPORT_COLUMNS
-from calib.calibrate.fitting.transfer import generation_errors
+from calib.calibrate.fitting.transfer import generation_errors, spreads
 from calib.calibrate.model_set import ModelSet
-from calib.calibrate.prediction.document import decode_model, format_version
+from calib.calibrate.prediction.document import decode_model, encode_model, format_version
 from calib.commands.calibration import accuracy
 from calib.commands.context import Context
-from calib.commands.fit_inputs import training_shapes
+from calib.commands.fit_inputs import fit_inputs
 from calib.forecast.correction import learn_corrections
 from calib.settings import Settings
 from calib.version import __version__
@@ -58,11 +58,12 @@ def _calibrate(context: Context, jobs: int | None, scheduler: str | None) -> Cal
         return _unchanged(latest)
 
     catalogue, seed = context.catalogue, settings.seed
-    groups = group_shapes(training_shapes(context), catalogue, seed=seed, calib_version=__version__)
+    shapes, calls, warnings = fit_inputs(context)
+    groups = group_shapes(shapes, calls, catalogue, seed=seed, calib_version=__version__)
     with database.reading() as connection:
         stored = calibrations.model_documents(connection, [group.digest for group in groups])
         runs = all_runs(connection)
-    warnings = _disagreeing_sources(context)
+    warnings += _disagreeing_sources(context)
     tasks = batches([group for group in groups if group.digest not in stored])
     done = context.run_tasks(fit_groups, tasks, total=len(tasks), label="Fitting", jobs=jobs, scheduler=scheduler)
     fitted = [each for batch in done for each in batch]
@@ -71,6 +72,8 @@ def _calibrate(context: Context, jobs: int | None, scheduler: str | None) -> Cal
     with threadpool_limits(1):
         learnt = learn_corrections(runs, models if groups else None, catalogue, seed=seed)
         shared = {"accuracy": _as_report(learnt.report), "generation_errors": generation_errors(models)}
+        if (spread := spreads(models)).log_reaches:
+            shared["models"] = pl.DataFrame({"document": [encode_model(spread)]})
     if not (groups or learnt.corrections):
         warnings.append(NOTHING_USABLE)
 

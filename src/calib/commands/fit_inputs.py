@@ -3,22 +3,34 @@
 import polars as pl
 
 from calib.calibrate.drift.state import training_frame
+from calib.calibrate.fitting import inputs
 from calib.commands.context import Context
 from calib.commands.history import History
-from calib.warehouse.columns import SERIES, SHAPE_KEY
 from calib.warehouse.store.observations import source_paths
+from calib.warehouse.store.repeats import distinct_calls
 
 
 def current_shapes(context: Context) -> pl.DataFrame:
-    """`training_shapes` in no order, and with a `source_id` in place of the path, which is quicker."""
+    """One row per series and shape, as things stand since the series' last change.
+
+    The columns are SERIES, SHAPE_KEY, `time_us`, `calls`, the `log_sd` between repeats, `version`, a `source_id`,
+    and `rescaled`: the shape was last measured before the change, and its time has been moved by as much as the rest.
+    """
     return training_frame(History(context.database, context.settings).states())
 
 
 def training_shapes(context: Context) -> pl.DataFrame:
-    """One row per series and shape, as things stand since the series' last change.
+    """`current_shapes` in order, with their source's `path` in place of its id."""
+    return _with_paths(context).drop("source_id")
 
-    The columns are SERIES, SHAPE_KEY, `time_us`, `calls`, the `log_sd` between repeats, `version`, a source's `path`,
-    and `rescaled`: the shape was last measured before the change, and its time has been moved by as much as the rest.
-    """
-    shapes, paths = current_shapes(context), context.read(source_paths)
-    return shapes.join(paths, on="source_id", how="left").drop("source_id").sort(*SERIES, *SHAPE_KEY)
+
+def _with_paths(context: Context) -> pl.DataFrame:
+    return current_shapes(context).join(context.read(source_paths), on="source_id", how="left").sort(inputs.SHAPE)
+
+
+def fit_inputs(context: Context) -> tuple[pl.DataFrame, pl.DataFrame, list[str]]:
+    """The shapes that can be fitted, each job's calls of them, and warnings of what was left out."""
+    shapes, warnings = inputs.usable_shapes(_with_paths(context))
+    read = context.read(distinct_calls, inputs.sources_with_repeats(shapes), inputs.PLAUSIBLE_US)
+    calls = inputs.current_calls(read, shapes)
+    return inputs.with_repeats(shapes, calls), inputs.calls_by_job(calls.filter("is_trace")), warnings

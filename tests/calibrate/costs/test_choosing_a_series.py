@@ -97,11 +97,12 @@ def test_a_few_shapes_set_the_level_and_other_devices_the_rest(models):
     assert "partly borrowed" in helped["basis"][0]
 
 
-def test_each_generation_is_scored_on_the_next():
+def test_each_generation_is_scored_on_later_ones():
     devices = (gemms(40, device="a100_sxm_80gb"), gemms(40), slower(gemms(40, device="b200_sxm"), 1.25))
     errors = generation_errors(model_set(*devices))
-    assert errors.select("from_device", "to_device").rows() == [("a100_sxm_80gb", "h100_sxm"), ("h100_sxm", "b200_sxm")]
-    assert errors["bias"].to_list() == pytest.approx([0, -20], abs=2)
+    pairs = [("a100_sxm_80gb", "h100_sxm"), ("a100_sxm_80gb", "b200_sxm"), ("h100_sxm", "b200_sxm")]
+    assert errors.select("from_device", "to_device").rows() == pairs
+    assert errors["bias"].to_list() == pytest.approx([0, -20, -20], abs=2)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 import polars as pl
 import pytest
 
-from calib.calibrate.models.design import PHYSICS, design_of, shape_columns, shape_keys
+from calib.calibrate.models.design import PHYSICS, Rates, design_of, shape_columns, shape_keys
+from calib.calibrate.models.traced.design import design_calls
 from calib.calibrate.prediction.document import format_version
 
 HEADS = {"op": "attention", "batch": 3, "heads": 32, "kv_heads": 8, "head_dim": 64, "seq_kv": 3000, "causal": True}
@@ -14,7 +15,7 @@ SHAPES = {
     "convolution": [{"op": "convolution", "m": 900, "n": 64, "k": 576, "batch": 2, "bytes": 10**6}],
     "memory": [{"op": "norm", "bytes": 10**6}],
 }
-RECORDED_VERSION = 1
+RECORDED_VERSION = 2
 RECORDED = {
     "gemm": 295.995211,
     "attention": 713.935874,
@@ -34,3 +35,22 @@ def fingerprint(family):
 def test_terms_and_features_are_those_of_the_formats_version(family):
     advice = "Append to UPGRADES in calibrate/prediction/document.py, then record the new version and figures here."
     assert (format_version(), fingerprint(family)) == (RECORDED_VERSION, pytest.approx(RECORDED[family])), advice
+
+
+TRAITS = {
+    "gemm": {"variant": "tn bias", "alignment_bytes": 4},
+    "attention": {},
+    "convolution": {"variant": "bias 3x3 few_channels"},
+    "memory": {"variant": "outer", "elements": 10**5, "row_length": 2000, "tensors": 3},
+}
+RECORDED_OF_TRACES = {"gemm": 2086.913231, "attention": 726.704131, "convolution": 697.246898, "memory": 712.136673}
+
+
+@pytest.mark.parametrize("family", TRAITS)
+def test_the_pooled_models_times_and_traits_are_those_of_the_formats_version(family):
+    shapes = pl.DataFrame([shape | TRAITS[family] for shape in SHAPES[family]])
+    design = design_calls(shapes, shapes["op"][0], "bf16", Rates(), "kernel")
+    traits = (len(name) * values for name, values in sorted(design.traits.items()))
+    columns = [*design.start_us.T, *design.features.T, *traits]
+    found = sum(place * abs(column.sum()) ** 0.25 for place, column in enumerate(columns, 1))
+    assert (format_version(), found) == (RECORDED_VERSION, pytest.approx(RECORDED_OF_TRACES[family]))

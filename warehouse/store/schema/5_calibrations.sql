@@ -23,6 +23,7 @@ create table if not exists _store.accuracy (
     bias double, weighted_error double, p90_error double, linear_mape double, noise double,
     held_out_shapes bigint, measured_time_s double, version varchar, note varchar
 );
+alter table _store.accuracy add column if not exists repeat_error double;
 
 create table if not exists _store.held_out (
     digest varchar not null,
@@ -37,6 +38,8 @@ create table if not exists _store.parameters (
     op varchar not null, dtype varchar, device varchar, cluster varchar, framework varchar, timing varchar,
     parameter varchar not null, value double, unit varchar, share_of_peak double
 );
+alter table _store.parameters add column if not exists ranks bigint;
+alter table _store.parameters add column if not exists nodes bigint;
 
 create table if not exists _store.generation_errors (
     digest varchar not null,
