@@ -19,6 +19,16 @@ RUN_COLUMNS: Schema = {
     **dict.fromkeys(("tokens_per_s", "tokens_per_s_per_gpu", "step_time_s", "mfu_pct", "hfu_pct"), REAL),
 }
 
+# These are stored among a run's `extra` columns, where the first release left them, and the `runs` view types them.
+MODERN_COLUMNS: Schema = {
+    "n_active_params": REAL,
+    **dict.fromkeys(("n_experts", "experts_per_token", "d_ff_expert", "d_ff_shared", "n_dense_layers"), WHOLE),
+    **dict.fromkeys(("head_dim", "q_lora_rank", "kv_lora_rank", "qk_head_dim", "v_head_dim"), WHOLE),
+    **dict.fromkeys(("window", "n_window_layers", "n_mtp_layers", "ep", "fsdp_group", "nvlink_domain"), WHOLE),
+    **dict.fromkeys(("precision_recipe", "routing", "dispatcher", "cp_comm", "recompute_modules"), TEXT),
+    **dict.fromkeys(("ep_overlap", "tp_overlap", "dp_overlap"), FLAG),
+}
+
 # One measurement in five forms: none of them may be used to predict another.
 RESULTS = ("tokens_per_s", "tokens_per_s_per_gpu", "step_time_s", "mfu_pct", "hfu_pct")
 

@@ -1,16 +1,29 @@
 """Run tables: calib's own columns, and the headers that vTrain, the GH200 campaign and trackers give them."""
 
+from dataclasses import replace
+
 import polars as pl
 
 from calib.ingest.reading import Reading
-from calib.ingest.tables.fields import COUNTS, LABELS, PERCENT, SECONDS, TORCH_DEVICES, Field, Vocabulary, words
+from calib.ingest.tables.fields import (
+    COUNTS,
+    END_TIMES,
+    LABELS,
+    PERCENT,
+    SECONDS,
+    TORCH_DEVICES,
+    Field,
+    Vocabulary,
+    words,
+)
 from calib.ingest.tables.operations import only_value
 from calib.ingest.tables.table import Table
 from calib.warehouse.columns import LABEL_COLUMNS, MOMENT, conform
 from calib.warehouse.errors import InputError
-from calib.warehouse.runs import CAMPAIGN_RATES, RESULTS, RUN_COLUMNS
+from calib.warehouse.runs import CAMPAIGN_RATES, MODERN_COLUMNS, RESULTS, RUN_COLUMNS
 
 _PARAMETERS = ("parameters", "params", "num_params", "num_parameters")
+_ACTIVE = ("active_params", "active_parameters")
 _LENGTHS = ("seq_len", "seqlen", "sequence_length", "seq_length", "max_seq_len")
 _SEQUENCES = dict.fromkeys(("sequences", "seqs", "samples"), 1.0)
 _RATES = [f"{tokens}_per_{second}" for tokens in ("tokens", "tok", "t") for second in ("s", "sec", "second")]
@@ -23,6 +36,7 @@ STEP_TIME_STEMS = (
     "step_time", "iteration_time", "iter_time", "time_per_step", "time_per_iteration", "step_duration",
     "time_metrics/end_to_end",
 )  # fmt: skip
+_NO_COUNT = r"[^\d\s.,]|[.,]\d*[1-9]"  # such as an epoch of 0.5, or a window of 7d
 
 
 def _count(name: str, *aliases: str) -> Field:
@@ -47,7 +61,7 @@ FIELDS = (
     _count("n_layers", "layers", "num_layers", "n_layer", "num_hidden_layers"),
     _count("d_model", "hidden_size", "hidden_dim", "n_embd"),
     _count("n_heads", "attention_heads", "num_attention_heads", "num_heads", "n_head"),
-    _count("n_kv_heads", "kv_heads", "num_key_value_heads", "num_kv_heads", "n_kv_head"),
+    _count("n_kv_heads", "kv_heads", "num_key_value_heads", "num_kv_heads", "n_kv_head", "num_query_groups"),
     _count("d_ff", "intermediate_size", "ffn_hidden_size"),
     Field("mlp", "word"),
     _count("vocab_size"),
@@ -71,6 +85,24 @@ FIELDS = (
     Field("sequence_parallel", "flag"),
     Field("compile", "flag"),
     Field("network_gbit_per_gpu", "real"),
+    Field("n_active_params", "real", _ACTIVE, ("n_active_params", *_ACTIVE), COUNTS),
+    _count("n_experts", "num_experts", "num_local_experts", "n_routed_experts", "num_moe_experts"),
+    _count("experts_per_token", "num_experts_per_tok", "moe_router_topk", "moe_top_k"),
+    _count("d_ff_expert", "moe_intermediate_size", "moe_ffn_hidden_size"),
+    _count("d_ff_shared", "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
+    _count("n_dense_layers", "first_k_dense_replace"),
+    _count("head_dim", "kv_channels"),
+    _count("n_mtp_layers", "num_nextn_predict_layers", "mtp_num_layers"),
+    *map(_count, ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "v_head_dim", "n_window_layers")),
+    *map(_count, ("fsdp_group", "nvlink_domain")),
+    Field("window", "whole", impostors=_NO_COUNT),
+    replace(_degree("ep", "expert"), impostors=_NO_COUNT),
+    *(Field(name, "word") for name in ("precision_recipe", "routing", "recompute_modules")),
+    Field("dispatcher", "word", ("moe_token_dispatcher_type",)),
+    Field("cp_comm", "word"),
+    Field("ep_overlap", "flag", ("overlap_moe_expert_parallel_comm",)),
+    Field("tp_overlap", "flag", ("tp_comm_overlap", "async_tp")),
+    Field("dp_overlap", "flag", ("overlap_grad_reduce",)),
     # Composer's `throughput/` is the whole job's. Its `throughput/device/` is one GPU's, as is torchtitan's `tps`.
     Field("tokens_per_s", "real", (*_RATES[:6], "throughput/tokens_per_sec"), ("throughput", "tps"), _JOB_RATES,
           choices=RESULTS[:2], is_result=True),
@@ -101,6 +133,10 @@ _SPELLINGS = {
     },
     "recompute": {"true": "full", "yes": "full", "false": "none", "no": "none"},
 }
+_SWITCHED = {
+    "group_query_attention": ("n_kv_heads",),
+    "multi_latent_attention": ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "v_head_dim"),
+}
 
 
 def run_vocabulary(headers: list[str]) -> Vocabulary:
@@ -110,7 +146,7 @@ def run_vocabulary(headers: list[str]) -> Vocabulary:
 
 def runs_of(table: Table) -> pl.DataFrame:
     """Every column of a run, with each form of its speed filled in from the others where the sizes allow."""
-    runs = conform(table.known(), {**RUN_COLUMNS, **LABEL_COLUMNS})
+    runs = _with_megatrons_switches(conform(table.known(), {**RUN_COLUMNS, **LABEL_COLUMNS}), table.others())
     rate, gpu_rate, step_s = (_positive(name) for name in ("tokens_per_s", "tokens_per_s_per_gpu", "step_time_s"))
     step_tokens, gpus = _positive("global_batch") * _positive("seq_len"), _positive("n_gpus")
     rate = pl.coalesce(rate, step_tokens / step_s, gpu_rate * gpus)
@@ -122,17 +158,42 @@ def runs_of(table: Table) -> pl.DataFrame:
     )
 
 
+def _with_megatrons_switches(runs: pl.DataFrame, others: pl.DataFrame) -> pl.DataFrame:
+    """Megatron logs every argument, and some of them hold only where a switch is on."""
+    switches = {words(each.name).rpartition("args_")[2]: each for each in others if each.dtype == pl.Boolean}
+    if (gated := switches.get("swiglu")) is not None:
+        runs = runs.with_columns(
+            pl.col("mlp").fill_null(gated.replace_strict({True: "swiglu", False: "gelu"}, default=None))
+        )
+    for switch, names in _SWITCHED.items():
+        if switch in switches:
+            runs = runs.with_columns(
+                pl.when(switches[switch].fill_null(True)).then(name).alias(name)
+                for name in names
+                if name in runs.columns
+            )
+    if "multi_latent_attention" in switches and "qk_head_dim" in runs.columns:  # Megatron's leaves the rotary part out
+        runs = runs.with_columns(
+            pl.col("qk_head_dim") + others.get_column("qk_pos_emb_head_dim", default=pl.Series([0]))
+        )
+    return runs
+
+
 def _positive(name: str) -> pl.Expr:
     return pl.when(pl.col(name) > 0).then(pl.col(name).cast(pl.Float64))
 
 
 def read_run_table(table: Table) -> Reading:
-    """Every row as a run. Columns that calib doesn't know go into `extra`."""
+    """Every row as a run. The modern columns, and those that calib doesn't know, go into `extra`."""
     runs, others = runs_of(table), table.others(with_aliases=True)
     _check_results(table, runs)
+    modern = runs.select(name for name in runs.columns if name in MODERN_COLUMNS)
+    extra = _as_json(pl.DataFrame([*modern, *others]))
     return Reading(
         kind="run_table",
-        tables={"runs": runs.with_columns(extra=_as_json(others), traits=_as_json(_traits(table, runs, others)))},
+        tables={
+            "runs": runs.drop(modern.columns).with_columns(extra=extra, traits=_as_json(_traits(table, runs, others)))
+        },
         device_name=only_value(runs["gpu"]),
         warnings=tuple(table.warnings),
     )
@@ -149,6 +210,8 @@ def _traits(table: Table, runs: pl.DataFrame, others: pl.DataFrame) -> pl.DataFr
     stated = {name: runs[name] for name, header in aliases.items() if header not in table.options.constants}
     added = {words(each.name): each for each in others if each.name not in aliases.values()}
     traits = {name: each for name, each in added.items() if name not in {*constants, *runs.columns}} | stated
+    if words(aliases.get("measured_at", "")) in END_TIMES and "measured_at" in traits:  # it moves while a run goes on
+        traits["end_time"] = traits.pop("measured_at")
     to_the_minute = pl.col(pl.Datetime, pl.Date).cast(MOMENT).dt.truncate("1m")  # spreadsheets drop the seconds
     return pl.DataFrame(traits).with_columns(to_the_minute)
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
+from calib.warehouse.runs import MODERN_COLUMNS
 from calib.warehouse.store.database import Connection, query, registered
 from calib.warehouse.store.run_matching import KnownRuns, Run
 
@@ -25,7 +26,7 @@ def link_repeats(connection: Connection, first_new_id: int) -> None:
     if len(stored) < 2:
         return
     known, links = KnownRuns(), []
-    latest = "qualify row_number() over (partition by run_key order by source_id desc) = 1"
+    latest = "qualify row_number() over (partition by run_key order by recency desc) = 1"
     known.add(_accounts(connection, f"where source_id < ? {latest}", first_new_id))
     by_source = defaultdict(list)
     for run in _accounts(connection, "where source_id >= ?", first_new_id):
@@ -75,6 +76,8 @@ def _spread(extras: pl.Series, taken: list[str]) -> list[pl.Series]:
     spellings: dict[str, str] = {}
     for row, extra in enumerate(extras):
         for key, value in _filled(extra).items():
+            if key in MODERN_COLUMNS:  # the view has it
+                continue
             if key not in names:
                 own = f"extra.{key}" if key in taken else key
                 names[key] = spellings.setdefault(re.sub(r"[\s_-]", "", own.casefold()), own)

@@ -21,26 +21,36 @@ create table if not exists _store.runs (
 );
 
 create or replace view _store.keyed_runs as
-select * replace (coalesce(run_key, (source_id::bigint << 32) + position) as run_key) from _store.runs;
+select
+    * replace (coalesce(run_key, (source_id::bigint << 32) + position) as run_key),
+    (status is distinct from 'running', measured_at::date, source_id) as recency
+from _store.runs;
 
 -- A run that several exports hold counts once. It has its newest values, under the source and labels that it came with.
+-- The columns after `extra` are stored in it.
 create or replace view runs as
-select * exclude (run_key) from (
+select * exclude (run_key), unnest(json_transform(extra, '{
+    "n_active_params": "double", "n_experts": "bigint", "experts_per_token": "bigint", "d_ff_expert": "bigint",
+    "d_ff_shared": "bigint", "n_dense_layers": "bigint", "head_dim": "bigint", "q_lora_rank": "bigint",
+    "kv_lora_rank": "bigint", "qk_head_dim": "bigint", "v_head_dim": "bigint", "window": "bigint",
+    "n_window_layers": "bigint", "n_mtp_layers": "bigint", "ep": "bigint", "fsdp_group": "bigint",
+    "nvlink_domain": "bigint", "precision_recipe": "varchar", "routing": "varchar", "dispatcher": "varchar",
+    "cp_comm": "varchar", "recompute_modules": "varchar", "ep_overlap": "boolean", "tp_overlap": "boolean",
+    "dp_overlap": "boolean"
+}')) from (
     select
         run_key,
         min(source_id) as source_id,
         arg_min(columns(['device', 'cluster', 'framework', 'version']), source_id),
-        coalesce(
-            arg_min(measured_at, source_id) filter (json_exists(traits, 'measured_at')), arg_min(measured_at, source_id)
-        ) as measured_at,
+        coalesce(min(measured_at) filter (json_exists(traits, 'measured_at')), min(measured_at)) as measured_at,
         arg_max(
             columns(* exclude (
-                run_key, source_id, position, traits, device, cluster, framework, version, measured_at, extra
+                run_key, source_id, position, traits, device, cluster, framework, version, measured_at, extra, recency
             )),
-            source_id
+            recency
         ),
         list_reduce(
-            list(extra order by source_id) filter (extra is not null),
+            list(extra order by recency) filter (extra is not null),
             lambda older, newer: json_merge_patch(older, newer)::varchar
         ) as extra
     from _store.keyed_runs
