@@ -1,6 +1,6 @@
 """Held-out errors of step-time forecasts on published runs: the tables of docs/forecast-method.md.
 
-python benchmarks/forecast_accuracy.py CORPUS
+python benchmarks/forecast_accuracy.py CORPUS [--only modern|older]
 python benchmarks/forecast_accuracy.py --timings
 """
 
@@ -8,7 +8,7 @@ import argparse
 import os
 import statistics
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from calib.calibrate.model_set import ModelSet
 from calib.forecast.correction.fitting import learn_corrections
 from calib.forecast.correction.forecaster import Forecaster
 from calib.forecast.scenario.defaults import peak_tflops, resolve_plans
-from calib.forecast.scenario.job import ATTENTION_FLOPS, FLOPS_PER_PARAM
+from calib.forecast.scenario.job import FLOPS_PER_PARAM
 from calib.forecast.scenario.schema import Training
 from calib.forecast.step.config_arrays import Floats, PlanArrays
 from calib.forecast.step.memory import activations_gib, state_gib, usable_gib
@@ -94,14 +94,18 @@ BORROWED = (
     ("llm-foundry A100 80GB", "llm-foundry H100"),
     ("llm-foundry H100", "llm-foundry A100 80GB"),
     ("llm-foundry A100 80GB", "llm-foundry A100 40GB"),
-    ("torchtitan H100", "torchtitan H200"),
-    ("llm-foundry A100 80GB", "torchtitan H100"),
 )
+GENERATIONS = {"h100_sxm": 0, "b200_sxm": 1, "gb200": 1, "b300_sxm": 2, "gb300": 2}
+FIRST_TESTED_RELEASE = 2
+ALIKE = ("gpu", "precision", "routed")  # given up from the left, where no run is alike
+UNLABELLED = ("llm-foundry A100 80GB", "llm-foundry H100", "Ultra-Scale sweep H100")
 
 
 def forecast(test: pl.DataFrame, models: ModelSet | None) -> pl.DataFrame:
     """The runs' measured times beside their forecasts."""
-    return Forecaster(models, CATALOGUE).table(test).select("step_time_s", "predicted_step_time_s", "low_s", "high_s")
+    rows = Forecaster(models, CATALOGUE).table(test)
+    routed = pl.col("n_experts").is_not_null() if "n_experts" in rows.columns else False
+    return rows.select("step_time_s", "predicted_step_time_s", "low_s", "high_s", routed=routed)
 
 
 def fitted(train: pl.DataFrame) -> ModelSet:
@@ -126,29 +130,45 @@ def held_out(pairs: Iterable[tuple[pl.DataFrame, pl.DataFrame]]) -> pl.DataFrame
     return pl.concat(forecast(test, fitted(train)) for train, test in pairs)
 
 
-def parameters(plans: PlanArrays) -> Floats:
-    """Not every table states them."""
+def parameters(plans: PlanArrays) -> tuple[Floats, Floats]:
+    """All of a model's, and its routed experts': not every table states them."""
     embeddings = (2 - plans.tied_embeddings) * plans.vocab_size * plans.d_model
-    return plans.n_layers * plans.layer_params * plans.tp + embeddings
+    experts = plans.all_layers * plans.expert_params * plans.expert_split
+    return plans.all_layers * plans.layer_params * plans.tp + embeddings + experts, experts
 
 
-def at_peak_s(runs: pl.DataFrame) -> Floats:
-    """Step times at an MFU of 1."""
+def with_peak_times(runs: pl.DataFrame) -> pl.DataFrame:
+    """The runs with their step times at an MFU of 1, in `peak_s`. Attention counts as causal."""
     rows = resolve_plans(runs, CATALOGUE)
     plans = PlanArrays.of(rows)
-    flops = FLOPS_PER_PARAM * parameters(plans) + ATTENTION_FLOPS * plans.n_layers * plans.d_model * plans.seq_len
+    total, experts = parameters(plans)
+    active = total - experts * (1 - plans.experts_per_token / np.maximum(1, plans.n_experts))
+    keys = plans.n_window_layers * plans.window + (plans.all_layers - plans.n_window_layers) * plans.seq_len / 2
+    flops = FLOPS_PER_PARAM * (active + plans.attention_width * keys) * plans.seq_len * rows["global_batch"].to_numpy()
     peaks = [peak_tflops(CATALOGUE.resolve(name), precision) for name, precision in rows["device", "precision"].rows()]
-    return flops * plans.seq_len * rows["global_batch"].to_numpy() / (1e12 * plans.n_gpus * np.array(peaks))
+    return runs.with_columns(peak_s=flops / (1e12 * plans.n_gpus * np.array(peaks)), routed=plans.routed)
 
 
-def constant_mfu(runs: pl.DataFrame, columns: Sequence[str]) -> str:
-    """The MAPE of a calculator that is given the other runs' median MFU."""
-    errors = [
-        at_peak_s(test) / np.median(at_peak_s(train) / train["step_time_s"].to_numpy()) / test["step_time_s"].to_numpy()
-        - 1
-        for train, test in splits(runs, columns)
-    ]
-    return f"{100 * np.abs(np.concatenate(errors)).mean():.1f}"
+def constant_mfu(pairs: Iterable[tuple[pl.DataFrame, pl.DataFrame]], alike: Sequence[str] = ()) -> pl.DataFrame:
+    """A calculator that is given the median MFU of the other runs: of those that are alike, as far as there are any."""
+    mfu, forecasts = (pl.col("peak_s") / pl.col("step_time_s")).median(), []
+    for train, test in pairs:
+        known, asked = with_peak_times(train), with_peak_times(test).with_columns(mfu=None)
+        for start in range(len(alike)):
+            medians = known.group_by(alike[start:]).agg(found=mfu)
+            asked = (
+                asked.join(medians, on=alike[start:], how="left")
+                .with_columns(mfu=pl.coalesce("mfu", "found"))
+                .drop("found")
+            )
+        predicted = pl.col("peak_s") / pl.col("mfu").cast(pl.Float64).fill_null(known.select(mfu).item())
+        forecasts.append(asked.select("routed", "step_time_s", predicted_step_time_s=predicted))
+    return pl.concat(forecasts)
+
+
+def mape(rows: pl.DataFrame) -> str:
+    """In percent."""
+    return f"{100 * np.abs((rows['predicted_step_time_s'] / rows['step_time_s']).to_numpy() - 1).mean():.1f}"
 
 
 def scores(rows: pl.DataFrame) -> dict[str, str]:
@@ -173,7 +193,8 @@ def memory_scores(runs: pl.DataFrame) -> list[str]:
     """The share of runs that are said to fit, as all did; and the estimate over the peak, if the table reports it."""
     rows = resolve_plans(runs, CATALOGUE)
     plans = PlanArrays.of(rows)
-    state = rows.select(state_gib(1, Training().state_bytes_per_param)).to_series().to_numpy() * parameters(plans)
+    total, experts = map(pl.lit, parameters(plans))
+    state = rows.select(state_gib(total, Training().state_bytes_per_param, experts)).to_series().to_numpy()
     usable = [usable_gib(CATALOGUE.resolve(name)) for name in rows["device"]]
     needed, ratios = state + activations_gib(plans), ""
     if reported := next((name for name in MEMORY_COLUMNS if name in runs.columns), None):
@@ -205,7 +226,7 @@ def with_runs(name: str, runs: pl.DataFrame) -> list[object]:
     found = scores(held_out(splits(runs, columns)))
     few = brief(held_out(draws(runs))) if len(runs) > FEW_RUNS else ""
     figures = (found[key] for key in ("mape", "median", "covered", "width"))
-    return [name, f"{len(runs):,}", " × ".join(columns), *figures, few, constant_mfu(runs, columns)]
+    return [name, f"{len(runs):,}", " × ".join(columns), *figures, few, mape(constant_mfu(splits(runs, columns)))]
 
 
 def without_runs(name: str, runs: pl.DataFrame, operations: ModelSet) -> list[object]:
@@ -223,8 +244,61 @@ def borrowed(lender: str, borrower: str, runs: Mapping[str, pl.DataFrame]) -> li
     return [lender, borrower, scores(forecast(runs[borrower], None))["mape"], *figures]
 
 
-def print_accuracy(corpus: Path) -> None:
-    """The three tables."""
+def modern_runs(corpus: Path) -> pl.DataFrame:
+    """The runs of 2024-26 on NVIDIA's GPUs that have an architecture, a possible layout and a step time."""
+    paths = sorted((corpus / "modern-runs").glob("*/*.csv"))
+    tables = (pl.read_csv(path, infer_schema_length=None, schema_overrides={"version": pl.String}) for path in paths)
+    runs = pl.concat(tables, how="diagonal_relaxed").drop_nulls(["n_layers", "step_time_s"]).filter("layout_consistent")
+    return runs.with_columns(generation=pl.col("gpu").replace_strict(GENERATIONS, default=None)).drop_nulls(
+        "generation"
+    )
+
+
+def modern_row(name: str, rows: pl.DataFrame, pairs: Sequence[tuple[pl.DataFrame, pl.DataFrame]] = ()) -> list[object]:
+    """A row of the table of modern runs: each figure for dense models, then for mixtures of experts."""
+
+    def both(frame: pl.DataFrame, figure: Callable[[pl.DataFrame], str]) -> str:
+        return " / ".join(figure(frame.filter(routed=routed)) for routed in (False, True))
+
+    kinds = [scores(rows.filter(routed=routed)) for routed in (False, True)]
+    ours = [" / ".join(kind[key] for kind in kinds) for key in ("mape", "covered", "width")]
+    baselines = [both(constant_mfu(pairs, alike), mape) if pairs else "" for alike in (ALIKE[:2], ALIKE)]
+    return [name, both(rows, lambda kind: str(len(kind))), *ours, *baselines]
+
+
+def modern_rows(corpus: Path) -> Iterator[list[object]]:
+    """Each way of holding the modern runs out."""
+    runs = modern_runs(corpus)
+    yield modern_row("None", forecast(runs, None))
+    bridge = runs.filter(framework="megatron-bridge")
+    later = bridge["version"].unique().sort()[FIRST_TESTED_RELEASE:]
+    for name, pairs in {
+        "The other models": list(splits(runs, ["model"])),
+        "The other generations of GPU": list(splits(runs, ["generation"])),
+        "Earlier Megatron-Bridge releases": [
+            (bridge.filter(pl.col("version") < each), bridge.filter(version=each)) for each in later
+        ],
+    }.items():
+        yield modern_row(name, held_out(pairs), pairs)
+    older = fitted(pl.concat([TABLES[name].read(corpus) for name in UNLABELLED], how="diagonal_relaxed"))
+    yield modern_row("Older runs, with no labels on either side", forecast(runs.drop("framework", "version"), older))
+
+
+def print_modern(corpus: Path) -> None:
+    """The table of modern runs, and how the memory model does on those that report their peak."""
+    header = ("Runs given", "Runs", "MAPE", "Covered", "Width", "MFU by GPU and precision", "And by dense or MoE")
+    print_table("Runs of 2024-26: dense / mixtures of experts", header, modern_rows(corpus))
+    runs = modern_runs(corpus)
+    kinds = {"Dense": runs.filter(pl.col("n_experts").is_null()), "Experts": runs.drop_nulls("n_experts")}
+    print_table(
+        "Their memory",
+        ("Models", "Said to fit", "Memory"),
+        ([name, *memory_scores(rows)] for name, rows in kinds.items()),
+    )
+
+
+def print_older(corpus: Path) -> None:
+    """The three tables of older runs."""
     runs = {name: table.read(corpus) for name, table in TABLES.items()}
     print_table(
         "With whole runs",
@@ -246,7 +320,10 @@ def print_accuracy(corpus: Path) -> None:
 
 def print_timings() -> None:
     """The whole commands, start-up included, with no warehouse."""
-    rows = (timing("forecast", "llama-3-405b.toml"), timing("search", "search-h200-a100.toml"))
+    rows = (
+        timing("forecast", "deepseek-v3.toml"),
+        *(timing("search", f"search-{name}.toml") for name in ("h200-a100", "nvl72")),
+    )
     print_table(f"Median of {REPEATS} runs", ("Command", "Wall, s", "CPU, s"), rows)
 
 
@@ -262,12 +339,15 @@ def main() -> None:
     """Print the tables that were asked for."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", nargs="?", type=Path, default=os.environ.get("CALIB_CORPUS"))
-    parser.add_argument("--timings", action="store_true", help="time the 405B forecast and the search instead")
+    parser.add_argument("--only", choices=("modern", "older"), help="the runs of 2024-26, or those before")
+    parser.add_argument("--timings", action="store_true", help="time a forecast and two searches instead")
     arguments = parser.parse_args()
     if arguments.timings:
         print_timings()
     elif arguments.corpus:
-        print_accuracy(arguments.corpus)
+        for name, print_tables in {"modern": print_modern, "older": print_older}.items():
+            if arguments.only in (None, name):
+                print_tables(arguments.corpus)
     else:
         parser.error("name the corpus folder, or set CALIB_CORPUS")
 

@@ -1,18 +1,26 @@
 """Exported models, for use inside a simulator. Nothing here opens a warehouse."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import polars as pl
 
 from calib.calibrate.model_set import ModelSet
 from calib.ingest.reading import ReadOptions
 from calib.ingest.text import decode_text
+from calib.options import Decimal, PathLike
 from calib.table_input import Cell, Table, predict_request
 from calib.warehouse.columns import SERIES, TEXT, WHOLE
+from calib.warehouse.devices import built_in_catalogue
 from calib.warehouse.errors import CalibError, InputError
+
+if TYPE_CHECKING:
+    from calib.forecasting import Knowledge
 
 REMEMBERED_SHAPES = 100_000  # a simulator asks for the same few shapes again and again
 
@@ -29,18 +37,18 @@ class Cost:
 
 
 class Models:
-    """The operation models of one calibration."""
+    """The operation models of one calibration, and what it learnt from whole runs."""
 
-    def __init__(self, models: ModelSet) -> None:
-        self._models = models
+    def __init__(self, models: ModelSet, file: Path | None = None) -> None:
+        self._models, self._file = models, file
         self._remembered_cost = lru_cache(REMEMBERED_SHAPES)(self._cost)
 
     def __repr__(self) -> str:
         return f"<calib models of {len(self._models.series)} series>"
 
-    def __reduce__(self) -> tuple[type["Models"], tuple[ModelSet]]:
+    def __reduce__(self) -> tuple[type["Models"], tuple[ModelSet, Path | None]]:
         """A simulator may send its models to worker processes; the memory of shapes stays behind."""
-        return Models, (self._models,)
+        return Models, (self._models, self._file)
 
     @property
     def series(self) -> pl.DataFrame:
@@ -73,6 +81,69 @@ class Models:
         """
         return self._remembered_cost(**shape)
 
+    def forecast(
+        self,
+        scenario: PathLike | Mapping[str, Any] | None = None,
+        *,
+        table: PathLike | pl.DataFrame | None = None,
+        sweep: bool = False,
+        trace: PathLike | None = None,
+        map: Mapping[str, str] | None = None,
+        set: Mapping[str, object] | None = None,
+        decimal: Decimal | None = None,
+    ) -> pl.DataFrame:
+        """A scenario's figures, or the step time of each row of a run table, as `Warehouse.forecast` gives them.
+
+        Args:
+            scenario: A TOML file, or a dictionary of its tables.
+            table: A run table, as a file or a frame, in place of a scenario.
+            sweep: Give the scenario's step at each batch size instead.
+            trace: Write the step's graph to this file, for Perfetto.
+            map: The table's own column names, and what calib calls them.
+            set: Columns to add to the table, and their value.
+            decimal: The table's decimal mark, where it is ambiguous.
+
+        >>> scenario = {
+        ...     "model": {"preset": "llama-3-8b"},
+        ...     "training": {"seq_len": 8192, "global_batch": 64, "micro_batch": 1},
+        ...     "layout": {"sharding": "full_shard"},
+        ...     "island": {"gpu": "h100", "nodes": 2},
+        ... }
+        >>> calib.load_models("models.json").forecast(scenario)["figure"][0]
+        'step_time_s'
+        """
+        from calib.forecasting import forecast
+
+        return forecast(
+            self._knowledge, scenario, table=table, sweep=sweep, trace=trace, map=map, set=set, decimal=decimal
+        )
+
+    def search(
+        self, scenario: PathLike | Mapping[str, Any], *, keep: float = 0.99, plot: PathLike | None = None
+    ) -> pl.DataFrame:
+        """The deployments that no other beats in both throughput and cost, as `Warehouse.search` gives them.
+
+        Args:
+            scenario: A TOML file whose islands are pools of nodes, or a dictionary of its tables.
+            keep: The share of the best throughput that the cheapest plan must keep.
+            plot: Draw the front in this HTML file.
+
+        >>> calib.load_models("models.json").search("search.toml")["choice"][0].startswith("fastest")
+        True
+        """
+        from calib.forecasting import search
+
+        return search(self._knowledge, scenario, keep=keep, plot=plot)
+
+    @cached_property
+    def _knowledge(self) -> "Knowledge":
+        """The export's figures for its devices, and today's for devices and figures that it lacks."""
+        from calib.forecasting import Knowledge
+
+        known = self._models.catalogue.devices
+        catalogue = built_in_catalogue().continuing(known.keys()).extended(msgspec.to_builtins(known), "the export")
+        return Knowledge(self._models, catalogue, self._file)
+
     def _cost(self, **shape: Cell) -> Cost:
         row = self.predict(None, **shape).select(Cost.__slots__).row(0, named=True)
         if row["predicted_us"] is None:
@@ -89,8 +160,9 @@ def load_models(path: str | os.PathLike[str]) -> Models:
     >>> "gemm" in calib.load_models("models.json").series["op"]
     True
     """
+    file = Path(path).expanduser().absolute()
     try:
-        return Models(ModelSet.from_json(decode_text(Path(path).expanduser().read_bytes())))
+        return Models(ModelSet.from_json(decode_text(file.read_bytes())), file)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. `calib export PATH` writes such a file.") from None
     except InputError as error:

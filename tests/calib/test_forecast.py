@@ -1,10 +1,13 @@
 import json
+import tomllib
 from pathlib import Path
 
+import numpy as np
+import polars as pl
 import pytest
 
 import calib
-from tests.forecast.builders import SCENARIO, runs, timed
+from tests.forecast.builders import EXPERTS, SCENARIO, runs, timed
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # Worked by hand from each file's inputs. An example with no figures here only has to run and fit.
@@ -156,8 +159,44 @@ def test_ingested_runs_improve_the_report_the_table_and_the_scenario(cli, tmp_pa
     request = ("forecast", "--table", "planned.csv", "--set", "gpu=h100", "--map", "width=d_model")
     predicted = [row["predicted_step_time_s"] for row in cli(*request, "--format", "json").rows]
     assert predicted == pytest.approx(timed(table, 1.3)["step_time_s"].to_list(), rel=0.03)
-    assert "[1] operations from the datasheet; corrected by 4 runs" in cli(*request).out
+    assert "[1] the latest run of this configuration" in cli(*request).out
     assert values(cli("forecast", scenario, "--format", "json"))["step_time_s"] == pytest.approx(1.3 * before, rel=0.1)
 
     warehouse = calib.open(tmp_path / "calib.duckdb")
     assert warehouse.forecast(table=table)["predicted_step_time_s"].to_list() == predicted
+
+
+def test_a_dictionary_is_a_scenario(tmp_path, scenario):
+    warehouse, tables = calib.open(tmp_path / "none.duckdb"), tomllib.loads(SCENARIO)
+    tables["training"] |= {"seq_len": np.int64(2048), "precision": None}
+    assert warehouse.forecast(tables).equals(warehouse.forecast(scenario))
+    assert warehouse.search(tables).equals(warehouse.search(scenario))
+    with pytest.raises(calib.CalibError, match=r"The scenario: .*Did you mean training"):
+        warehouse.forecast({"trainig": {}})
+
+
+def test_modern_columns_are_stored_under_their_own_names_and_an_export_forecasts_from_them(tmp_path, caplog):
+    table = runs(*(EXPERTS | {"gpu": "h100", "d_model": width, "tp_overlap": True} for width in (2048, 4096)))
+    theirs = timed(table, 1.3).rename({"n_experts": "num_experts", "experts_per_token": "moe_router_topk"})
+    theirs.with_columns(window=pl.lit("7d")).write_csv(tmp_path / "runs.csv")
+    warehouse = calib.open(tmp_path / "calib.duckdb")
+    warehouse.ingest(tmp_path / "runs.csv", jobs=1)
+    stored = warehouse.sql('select distinct n_experts, experts_per_token, tp_overlap, "window" from runs')
+    assert stored.rows() == [(16, 2, True, None)]
+    warehouse.fit(jobs=1)
+    warehouse.export(tmp_path / "models.json")
+    rows = calib.load_models(tmp_path / "models.json").forecast(table=table.with_columns(etp=2))
+    assert rows["predicted_step_time_s"].to_list() == pytest.approx(theirs["step_time_s"].to_list())
+    assert "no part in the forecast: etp" in caplog.text
+
+
+def test_megatrons_arguments_count_only_where_their_switch_is_on(tmp_path):
+    (tmp_path / "runs.csv").write_text(
+        "name,group_query_attention,num_query_groups,swiglu,multi_latent_attention,kv_lora_rank,qk_head_dim,"
+        "qk_pos_emb_head_dim,step_time_s\n"
+        "a,true,8,true,true,512,128,64,1.5\nb,false,1,false,false,32,128,64,2.5\n"
+    )
+    warehouse = calib.open(tmp_path / "calib.duckdb")
+    warehouse.ingest(tmp_path / "runs.csv", jobs=1)
+    stored = warehouse.sql("select n_kv_heads, mlp, kv_lora_rank, qk_head_dim from runs order by run_id")
+    assert stored.rows() == [(8, "swiglu", 512, 192), (None, "gelu", None, None)]

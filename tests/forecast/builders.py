@@ -30,6 +30,7 @@ RUN = {
     "micro_batch": 1,
     "global_batch": 1,
 }
+EXPERTS = {"n_experts": 16, "experts_per_token": 2, "d_ff_expert": 512}
 SCENARIO = """
 [model]
 preset = "llama-3.2-1b"
@@ -64,8 +65,11 @@ class PaperCosts:
     def gemm(self, *, m, n, k, batch=1.0):
         return uncalibrated(2.0 * m * n * k * batch / 1e14)
 
+    def layer_gemm(self, **shape):
+        return self.gemm(**shape)
+
     def attention(self, op, **shape):
-        return uncalibrated(1e-3 * shape["batch"])
+        return uncalibrated(1e-3 * shape["batch"] * shape.get("window", shape["seq_kv"]) / shape["seq_kv"])
 
     def moving(self, work, size_bytes):
         return uncalibrated(size_bytes / 1e12)

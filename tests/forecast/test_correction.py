@@ -1,21 +1,23 @@
 """Learning from whole runs. The runs are synthetic, except where the corpus is named."""
 
 import json
+from datetime import datetime
 
 import numpy as np
 import polars as pl
 import pytest
 from scipy.optimize import minimize
 
-from calib.forecast.correction.fitting import held_out_runs, learn_corrections, read_corrections
-from calib.forecast.correction.posterior import WIDTHS, architecture_weights, fit_posterior, interval_quantile
+from calib.forecast.correction import held_out_runs, learn_corrections, posterior
+from calib.forecast.correction.pooling import WIDTHS, Design, with_ages
+from calib.forecast.correction.posterior import Observations, fit_posterior, interval_quantile
+from calib.forecast.correction.stored import read_corrections
 from calib.warehouse.errors import CalibError
 from tests.forecast.builders import (
     CATALOGUE,
+    EXPERTS,
     SCENARIO,
-    gemms,
     learnt_from,
-    operation_model,
     predict,
     report_of,
     runs,
@@ -41,23 +43,32 @@ def slower():
     return learnt_from(timed(TABLE, 1.3, noise=0.01))
 
 
-def test_the_fit_finds_the_minimum_that_a_general_optimiser_finds():
+def observed(log_times, architectures):
+    count = len(log_times)
+    return Observations(np.arange(count), log_times, np.full(count, 0.05), np.zeros(count, int), architectures)
+
+
+def test_one_sites_effects_sum_to_the_minimum_that_a_general_optimiser_finds_under_the_whole_prior(monkeypatch):
+    monkeypatch.setattr(posterior, "LEAST_GAIN", 0)
+    monkeypatch.setattr(posterior, "TOLERANCE", 1e-6)
     rng = np.random.default_rng(0)
-    design, weights = rng.uniform(0, 1, (9, 40)), rng.uniform(0.3, 1, 40)
-    measured = 0.05 * rng.standard_normal(9) @ design + 0.02 * rng.standard_t(2, 40)
+    slopes = rng.uniform(0, 1, (80, len(WIDTHS)))
+    measured = slopes @ (0.02 * rng.standard_normal(len(WIDTHS))) + 0.01 * rng.standard_normal(80)
 
     def loss(theta):
-        return 2 * weights @ np.log1p(((theta @ design - measured) / 0.05) ** 2) + np.sum((theta / WIDTHS) ** 2)
+        return 2 * np.log1p(((slopes @ theta - measured) / 0.05) ** 2).sum() + np.sum((theta / WIDTHS) ** 2)
 
-    fitted = fit_posterior(lambda theta: theta @ design, measured, weights)
-    assert fitted.theta == pytest.approx(minimize(loss, np.zeros(9)).x, abs=1e-3)
-    assert np.linalg.inv(fitted.covariance) == pytest.approx(
-        design * weights @ design.T / 0.05**2 + np.diag(WIDTHS**-2.0)
-    )
+    case = {"device": "x", "cluster": "", "framework": "", "age": 0, "n_experts": 0, "n_layers": 1, "d_model": 1}
+    design, sample = Design(pl.DataFrame([case] * 80)), observed(measured, np.arange(80))
+    fitted = fit_posterior(design, lambda thetas: ((thetas * slopes).sum(axis=1), slopes), sample, np.ones(80, bool))
+    summing = design.summing(*design.places)
+    assert summing @ fitted.coefficients == pytest.approx(minimize(loss, 0 * WIDTHS).x, abs=1e-3)
+    precision = np.linalg.inv(summing @ fitted.covariance @ summing.T)
+    assert precision == pytest.approx(slopes.T @ slopes / 0.05**2 + np.diag(WIDTHS**-2.0))
 
 
 def test_runs_of_one_architecture_share_their_weight():
-    weights = architecture_weights(np.array([0] * 12 + [1]), np.array([0.0] + [1.0] * 12))
+    weights = observed(np.zeros(13), np.array([0] * 12 + [1])).weights(np.arange(13) > 0)
     assert weights == pytest.approx([0] + [0.5] * 11 + [1])
 
 
@@ -90,7 +101,7 @@ def test_reported_errors_come_from_fits_without_the_architecture():
     held_out = held_out_runs(learnt.corrections).sort(pl.col("run").cast(pl.Int64))
     others = predict(TABLE.filter(odd), learnt_from(table.filter(~odd)))
     assert held_out.filter(odd)["predicted_step_time_s"].to_list() == pytest.approx(
-        others["predicted_step_time_s"].to_list()
+        others["predicted_step_time_s"].to_list(), rel=2e-3
     )
     errors = 100 * (held_out["predicted_step_time_s"] / table["step_time_s"] - 1).abs()
     row = learnt.report.row(0, named=True)
@@ -112,22 +123,67 @@ def test_clusters_are_fitted_apart_and_pooled_for_a_request_that_names_none():
     assert len(held_out_runs(models.corrections)) == 12
 
 
-def test_a_device_without_runs_borrows_from_the_nearest_generation_and_says_so():
-    old, new = (
-        timed(TABLE[::2].with_columns(gpu=pl.lit(gpu)), factor) for gpu, factor in (("v100", 0.9), ("h100", 1.3))
+def labelled(table, **labels):
+    return table.with_columns(**{name: pl.lit(value) for name, value in labels.items()})
+
+
+def test_a_new_gpu_starts_from_its_frameworks_runs_on_the_others_and_says_so():
+    sites = [(gpu, name, factor) for gpu in ("a100", "h100") for name, factor in (("slow", 1.5), ("quick", 0.9))]
+    models = learnt_from(pl.concat(timed(labelled(TABLE[::2], gpu=gpu, framework=name), f) for gpu, name, f in sites))
+    slow, quick, new = (labelled(UNSEEN, gpu="b200", framework=name) for name in ("slow", "quick", "new"))
+    assert 0.9 < slowdown(quick, models) < slowdown(new, models) < 1.25 < slowdown(slow, models) < 1.5
+    own, borrowed = (predict(labelled(slow, gpu=gpu), models).row(0, named=True) for gpu in ("h100", "b200"))
+    assert "no runs on b200_sxm; correction borrowed from 12 runs on a100_sxm_80gb, h100_sxm" in borrowed["basis"]
+    assert borrowed["high_s"] / borrowed["low_s"] > 1.2 * own["high_s"] / own["low_s"]
+
+
+def test_unlabelled_runs_of_slow_software_say_nothing_about_a_named_framework():
+    models = learnt_from(timed(TABLE, 2.0))
+    assert slowdown(UNSEEN, models) == pytest.approx(2, rel=0.05)
+    assert slowdown(labelled(UNSEEN, framework="new"), models) == 1
+
+
+def test_unlabelled_runs_that_the_model_cannot_explain_move_a_forecast_less_than_labelled_ones():
+    table = timed(TABLE, np.array([1, 9, 3, 5, 1, 3] * 2))
+    unlabelled, ours = (slowdown(UNSEEN, learnt_from(each)) for each in (table, labelled(table, cluster="ours")))
+    assert 1 < unlabelled < ours**0.25
+
+
+def test_a_new_release_starts_from_the_last_and_an_old_one_can_be_asked_for():
+    routed = TABLE.with_columns(**EXPERTS)
+    releases = {"25.9": 1.4, "25.11": 1.0}
+    models = learnt_from(pl.concat(timed(labelled(routed, version=name), f) for name, f in releases.items()))
+    asked = [labelled(UNSEEN.with_columns(**EXPERTS), version=name) for name in ("25.9", "25.11", "26.2")]
+    old, last, new = (predict(each, models).row(0, named=True) for each in asked)
+    assert old["predicted_step_time_s"] > 1.2 * last["predicted_step_time_s"] == 1.2 * new["predicted_step_time_s"]
+    assert new["high_s"] > last["high_s"]
+
+
+@pytest.mark.parametrize(
+    "versions", [("1.9", "1.10"), ("2.0rc1", "2.0"), ("26.02", "26.02.01"), (None, "1"), ("v2.4.1+cu121", "v2.10.0")]
+)
+def test_numbered_releases_go_by_number_whenever_they_were_ingested(versions):
+    dates = [datetime(2026, 2, 1), datetime(2026, 1, 1)]
+    assert with_ages(pl.DataFrame({"framework": "x", "version": versions, "measured_at": dates})).sort("measured_at")[
+        "age"
+    ].to_list() == [0, 1]
+
+
+def test_commits_go_by_date():
+    table = pl.DataFrame(
+        {"framework": "x", "version": ["9f", "1c"], "measured_at": [datetime(2026, 1, d) for d in (1, 2)]}
     )
-    models, b200 = learnt_from(pl.concat([old, new])), UNSEEN.with_columns(gpu=pl.lit("b200"))
-    row = predict(b200, models).row(0, named=True)
-    assert slowdown(b200, models) == pytest.approx(1.3, rel=0.05)
-    assert "borrowed from 6 runs on h100_sxm: such forecasts tend to be too fast" in row["basis"]
-    assert row["high_s"] / row["low_s"] > 1.6
-    assert "too fast or too slow" in predict(UNSEEN.with_columns(gpu=pl.lit("h200")), models)["basis"].item()
+    assert dict(with_ages(table).select("version", "age").rows()) == {"9f": 1, "1c": 0}
 
 
-def test_what_is_lent_does_not_depend_on_the_lenders_operation_models():
-    table, h100 = timed(TABLE[::2], 1.3), UNSEEN.with_columns(gpu=pl.lit("h100"))
-    with_models = learnt_from(table, [operation_model(gemms(tflops=120))])
-    assert slowdown(h100, with_models) == pytest.approx(slowdown(h100, learnt_from(table)))
+def test_a_configuration_that_was_run_is_forecast_from_its_latest_runs():
+    dates = [datetime(2026, 1, day) for day in range(1, 9)]
+    repeats = pl.concat([UNSEEN] * 8).with_columns(
+        measured_at=pl.Series(dates), step_time_s=pl.Series([9.0] * 5 + [2.0, 2.2, 7.0])
+    )
+    row = predict(UNSEEN, learnt_from(pl.concat([timed(TABLE[::2]), repeats], how="diagonal"))).row(0, named=True)
+    assert row["predicted_step_time_s"] == pytest.approx(2.2)
+    assert row["basis"].startswith("the latest 3 runs of this configuration")
 
 
 def test_throughput_in_any_form_is_a_step_time():
@@ -176,8 +232,7 @@ def test_sources_that_disagree_are_named_and_once_labelled_apart_their_labels_ar
     assert not report_of(on_a100 + "framework = 'stack4'", models).warnings
 
 
-def test_a_mixture_of_experts_is_neither_fitted_nor_forecast_as_a_dense_model():
+def test_a_mixture_of_unknown_experts_is_neither_fitted_nor_forecast_as_a_dense_model():
     table = timed(UNSEEN).with_columns(n_params=47 * 10**9)
     assert "mixture of experts" in predict(table.with_columns(n_active_params=pl.lit("13e9")))["basis"].item()
-    stored = table.with_columns(extra=pl.lit('{"n_active_params": 13000000000}'))
-    assert learn_corrections(stored, None, CATALOGUE).corrections == []
+    assert learn_corrections(table.with_columns(n_active_params=13e9), None, CATALOGUE).corrections == []

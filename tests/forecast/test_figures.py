@@ -68,6 +68,8 @@ def test_each_sharding_divides_its_part_of_the_state(sharding, bytes_per_param):
     ("changes", "bytes_per_token_and_width"),
     [
         ({}, 8 * 32),
+        ({"n_experts": 8, "experts_per_token": 2, "d_ff_expert": 1024}, 8 * (16 + 2 * (4 + 2))),
+        ({"n_experts": 8, "experts_per_token": 2, "recompute_modules": "moe"}, 8 * 16 + 2 * (16 + 2)),
         ({"recompute": "full"}, 7 * 2 + 32),
         ({"attention_kernel": "unfused"}, 8 * (32 + 5 * 8)),
         ({"attention_kernel": "unfused", "recompute": "selective"}, 8 * 32 + 5 * 8),
@@ -153,7 +155,7 @@ def test_runs_that_the_model_cannot_explain_are_called_out_and_no_interval_passe
     assert figures(report, column="high")["mfu"] == 1
 
 
-def test_a_mixture_of_experts_gets_6nd_only():
+def test_a_mixture_of_experts_of_unknown_shape_gets_6nd_only():
     report = report_of(SCENARIO.replace("[training]", "n_params = 40e9\nn_active_params = 5e9\n[training]"))
     found = figures(report)
     assert (found["training_flops"], found["state_gib_per_rank"]) == pytest.approx((6 * 5e9 * 1e10, 40e9 * 16 / GIB))
@@ -240,3 +242,37 @@ def test_a_sweep_shows_communication_giving_way_to_compute():
     assert sweep["micro_batch"].to_list() == [1, 2, 2, 2, 2, 2, 2]
     assert sweep["bottleneck"].rle().struct.field("value").to_list() == ["communication", "compute"]
     assert sweep["step_time_s"][2] == pytest.approx(figures(report_of(text))["step_time_s"])
+
+
+def test_a_bill_at_the_peak_comes_last_and_with_a_warning_unless_an_efficiency_is_assumed():
+    priced = ARITHMETIC.replace("8e9", "1e9") + "usd_per_gpu_hour = 2\n"
+    report = report_of(priced)
+    assert report.figures["figure"].to_list()[-2:] == ["wall_clock_h", "cost_usd"]
+    assert report.figures["evidence"][0] == "exact"
+    assert "100% MFU" in report.warnings[-1]
+    assert all("100% MFU" in basis for basis in report.figures["basis"][-2:])
+    assert not report_of(priced + "[assumed]\nmfu = 0.4").warnings
+
+
+@pytest.mark.parametrize(
+    ("layout", "own_bytes", "expert_bytes"),
+    [
+        ("ep = 8", 16, 16 / 8),
+        ("ep = 8\nsharding = 'zero1'", 4 + 12 / 16, (4 + 12 / 2) / 8),
+        ("ep = 8\ntp = 2\nsharding = 'full_shard'", 1, 1),
+        ("tp = 2", 8, 8),
+        ("sharding = 'hybrid_shard'", 2, 2),
+    ],
+)
+def test_experts_are_shared_out_and_sharded_over_their_own_ranks(layout, own_bytes, expert_bytes):
+    text = SCENARIO.replace("llama-3.2-1b", "mixtral-8x7b").replace("nodes = 1", "nodes = 2")
+    experts = 32 * 8 * 3 * 4096 * 14336
+    expected = (46_702_792_704 - experts) * own_bytes + experts * expert_bytes
+    assert figures(report_of(f"{text}[layout]\n{layout}"))["state_gib_per_rank"] == pytest.approx(expected / GIB)
+
+
+def test_a_mixture_of_experts_has_a_wider_interval_and_says_what_its_routing_assumes():
+    dense, routed = (report_of(SCENARIO.replace("llama-3.2-1b", name)) for name in ("llama-3-8b", "qwen3-30b-a3b"))
+    widths = [figures(each, column="high")["step_time_s"] / figures(each)["step_time_s"] for each in (dense, routed)]
+    assert widths[0] < widths[1]
+    assert "force the routing to balance" in figures(routed, column="basis")["step_time_s"]

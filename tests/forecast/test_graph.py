@@ -10,9 +10,10 @@ from calib.forecast.scenario.schema import Diloco
 from calib.forecast.step import diloco
 from calib.forecast.step import graph as step_graph
 from calib.forecast.step.graph import add_step, stage_order
+from calib.forecast.step.layer_costs import PRIOR_WIDTHS
 from calib.timeline.graph import Graph
 from calib.warehouse.errors import CalibError
-from tests.forecast.builders import on_paper
+from tests.forecast.builders import EXPERTS, on_paper
 
 
 def graph_of(schedule):
@@ -45,21 +46,26 @@ def test_1f1b_warms_up_then_alternates():
 @given(
     layout=st.fixed_dictionaries(
         {
-            "dp": st.sampled_from([1, 4]),
+            "dp": st.sampled_from([1, 4, 16]),
+            "cp": st.sampled_from([1, 2]),
+            "precision": st.sampled_from(["bf16", "fp8"]),
+            "n_mtp_layers": st.integers(0, 1),
+            **dict.fromkeys(("tp_overlap", "dp_overlap", "ep_overlap", "routed"), st.booleans()),
             "tp": st.sampled_from([1, 4]),
             "pp": st.integers(1, 5),
             "pp_interleave": st.integers(1, 3),
             "grad_accum": st.integers(1, 13),
-            "sharding": st.sampled_from(["none", "zero1", "shard_grad_op", "full_shard"]),
+            "sharding": st.sampled_from(["none", "zero1", "shard_grad_op", "full_shard", "hybrid_shard"]),
             "recompute": st.sampled_from(["none", "selective", "full"]),
             "vocab_size": st.sampled_from([128, 256_000]),
             "network_gbit_per_gpu": st.sampled_from([2.0, 400.0]),
             "launches": st.booleans(),
         }
     ),
-    theta=st.lists(st.floats(-1, 1), min_size=9, max_size=9),
+    theta=st.lists(st.floats(-1, 1), min_size=len(PRIOR_WIDTHS), max_size=len(PRIOR_WIDTHS)),
 )
 def test_the_longest_path_is_the_closed_form(layout, theta):
+    layout |= EXPERTS | {"ep": layout["dp"]} if layout["routed"] else {}
     schedule = on_paper(**layout, n_gpus=None, global_batch=None, theta=np.array(theta))
     assert graph_of(schedule).length_s == pytest.approx(schedule.step.item(), rel=1e-9)
     assert sum(schedule.by_part().values()).item() == pytest.approx(schedule.step.item(), rel=1e-9)

@@ -1,10 +1,12 @@
 import json
+from dataclasses import asdict
 
 import pytest
 
 from calib.forecast.architecture import PRESETS, find_preset
-from calib.forecast.scenario.hugging_face import config_warnings, read_config
+from calib.forecast.scenario.hugging_face import read_config
 from calib.warehouse.errors import InputError
+from tests.forecast.builders import plans
 
 # The sizes of the published checkpoints. Phi-1.5 has biases, which the count leaves out.
 PUBLISHED = {
@@ -16,6 +18,40 @@ PUBLISHED = {
     "llama-3-8b": 8_030_261_248,
     "llama-3-70b": 70_553_706_496,
     "llama-3-405b": 405_853_388_800,
+    "qwen3-8b": pytest.approx(8.2e9, abs=0.05e9),
+    "qwen3-32b": pytest.approx(32.8e9, abs=0.05e9),
+}
+# Total and active, from the model cards, in billions. GPT-OSS's active count leaves out the input embedding.
+PUBLISHED_EXPERTS = {
+    "mixtral-8x7b": (46.7, 12.9),
+    "mixtral-8x22b": (141, 39),
+    "qwen3-30b-a3b": (30.5, 3.3),
+    "qwen3-235b-a22b": (235, 22),
+    "deepseek-v3": (671, 37),
+    "gpt-oss-20b": (20.91, 3.61),
+    "gpt-oss-120b": (116.83, 5.13),
+}
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "hidden_act": "silu",
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "vocab_size": 129280,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 2048,
+    "first_k_dense_replace": 3,
+    "moe_layer_freq": 1,
+    "num_nextn_predict_layers": 1,
+    "v_head_dim": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
 }
 LLAMA = {
     "model_type": "llama",
@@ -48,9 +84,29 @@ FALCON_7B = {
 }
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - PUBLISHED_EXPERTS.keys()))
 def test_a_preset_has_its_published_number_of_parameters(name):
     assert PRESETS[name].n_params == PUBLISHED[name]
+
+
+@pytest.mark.parametrize("name", PUBLISHED_EXPERTS)
+def test_a_mixture_of_experts_has_its_published_total_and_active_parameters(name):
+    shape, (total, active) = PRESETS[name], PUBLISHED_EXPERTS[name]
+    uncounted = shape.vocab_size * shape.d_model * name.startswith("gpt-oss")
+    assert shape.n_params == pytest.approx(1e9 * total, rel=0.003)
+    assert shape.n_active_params - uncounted == pytest.approx(1e9 * active, rel=0.02)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_steps_matrices_hold_all_of_a_presets_parameters(name):
+    shape = PRESETS[name]
+    arrays, embeddings = plans(**asdict(shape)), (2 - shape.tied_embeddings) * shape.vocab_size * shape.d_model
+    in_layers = arrays.all_layers * (arrays.layer_params + arrays.expert_params)
+    assert in_layers.item() + embeddings == pytest.approx(shape.n_params + shape.mtp_params, rel=2e-4)
+
+
+def test_deepseeks_config_is_its_preset():
+    assert read_config(json.dumps(DEEPSEEK_V3)) == PRESETS["deepseek-v3"]
 
 
 def test_a_preset_is_found_whatever_its_spelling():
@@ -82,13 +138,15 @@ def test_mixtral_has_its_published_total_and_active_parameters():
     [
         ("{\n nope", "line 2"),
         ("[]", "one JSON object"),
-        ('{"model_type": "mamba", "hidden_size": 8}', "no num_attention_heads"),
+        ('{"model_type": "other", "hidden_size": 8}', "no num_attention_heads"),
+        (json.dumps(LLAMA | {"mamba_d_state": 16}), "mamba_d_state means state-space"),
+        (json.dumps(LLAMA | {"layer_types": ["linear_attention", "full_attention"]}), "linear_attention means"),
         (json.dumps(LLAMA | {"is_encoder_decoder": True}), "not a decoder-only"),
         (json.dumps(LLAMA | {"moe_num_primary_experts": 32}), "suggests a mixture of experts"),
         (json.dumps(LLAMA | {"intermediate_size": [1, 2]}), "intermediate_size is"),
     ],
 )
-def test_a_config_that_is_no_dense_decoder_says_why(text, cause):
+def test_a_config_that_cannot_be_modelled_says_why(text, cause):
     with pytest.raises(InputError, match=cause):
         read_config(text)
 
@@ -103,12 +161,14 @@ def test_llama_4_has_its_published_parameters_with_its_shared_expert_and_dense_l
 
 
 @pytest.mark.parametrize(
-    ("keys", "warnings"),
+    ("keys", "windowed"),
     [
-        ({"mamba_d_state": 16}, 1),
-        ({"layer_types": ["linear_attention", "full_attention"]}, 1),
-        ({"layer_types": ["sliding_attention", "full_attention"]}, 0),
+        ({}, 32),
+        ({"layer_types": ["sliding_attention", "full_attention"] * 16}, 16),
+        ({"use_sliding_window": False, "max_window_layers": 28}, None),
+        ({"use_sliding_window": True, "max_window_layers": 28}, 4),
+        ({"sliding_window_pattern": 4}, 24),
     ],
 )
-def test_layers_that_are_not_attention_are_called_out(keys, warnings):
-    assert len(list(config_warnings(json.dumps(LLAMA | keys)))) == warnings
+def test_a_config_says_which_layers_have_a_window(keys, windowed):
+    assert read_config(json.dumps(LLAMA | {"sliding_window": 128} | keys)).n_window_layers == windowed

@@ -4,9 +4,10 @@ import polars as pl
 import pytest
 
 from calib.calibrate.model_set import ModelSet
+from calib.forecast.correction.forecaster import Forecaster
 from calib.forecast.scenario.defaults import resolve_plans
 from calib.warehouse.errors import InputError
-from tests.forecast.builders import CATALOGUE, gemms, operation_model, predict, runs
+from tests.forecast.builders import CATALOGUE, EXPERTS, gemms, operation_model, predict, runs
 
 REFUSED = [
     ({"gpu": None}, "no gpu"),
@@ -21,6 +22,18 @@ REFUSED = [
     ({"seq_len": 10**15}, "out of range"),
     ({"sharding": "{some}"}, "sharding is '{some}'"),
     ({"precision": "fp8"}, "no fp8"),
+    ({"gpu": "h100", "precision": "fp4"}, "no fp4"),
+    ({"precision": "bf16", "precision_recipe": "mxfp8"}, "doesn't go with precision bf16"),
+    ({"n_experts": 8}, "needs n_experts, experts_per_token"),
+    ({"n_gpus": 2, "global_batch": 2, "ep": 2}, "ep is 2, and a mixture"),
+    (EXPERTS | {"experts_per_token": 17}, "exceeds the 16 experts"),
+    (EXPERTS | {"ep": 2}, "ep 2 doesn't divide the 1 GPUs of a stage"),
+    (EXPERTS | {"n_gpus": 3, "global_batch": 3, "ep": 3}, "ep 3 doesn't divide the 16 experts"),
+    (EXPERTS | {"routing": "random"}, "routing is 'random'"),
+    ({"n_window_layers": 2}, "needs a window"),
+    ({"n_mamba_layers": 4}, "n_mamba_layers means state-space"),
+    ({"extra": '{"mamba_d_state":16}'}, "mamba_d_state means"),
+    ({"model": "Nemotron-3-Nano", "n_layers": None}, "model Nemotron-3-Nano means"),
     ({"gpu": "abacus"}, "abacus has no calibrated model"),
     ({"gpu": "mi250", "n_gpus": 2, "global_batch": 2}, "link_gb_per_s"),
 ]
@@ -66,7 +79,11 @@ def test_a_frame_of_text_is_typed_or_refused():
         ({"n_gpus": 2, "pp": 2, "pp_interleave": 2}, {"pp_interleave": 1}),
         ({"zero_stage": 3, "precision": "amp_bf16"}, {"sharding": "full_shard", "precision": "bf16"}),
         ({"gpu": "a100"}, {"network_gbit_per_gpu": 200, "d_ff": 4096, "n_kv_heads": 8}),
-        ({"gpu": "h100", "extra": '{"head_dim": 64}'}, {"network_gbit_per_gpu": 400, "head_dim": 64}),
+        ({"gpu": "h100", "head_dim": 64}, {"network_gbit_per_gpu": 400, "v_head_dim": 64, "dp_overlap": True}),
+        ({"gpu": "gb300"}, {"gpus_per_node": 4, "nvlink_domain": 72, "network_gbit_per_gpu": 800}),
+        ({"precision": "NVFP4"}, {"precision": "fp4", "precision_recipe": "nvfp4"}),
+        ({"precision_recipe": "mxfp8"}, {"precision": "fp8"}),
+        ({"n_gpus": 32, "tp": 2, "global_batch": 16, "sharding": "HSDP"}, {"fsdp_group": 4}),
     ],
 )
 def test_what_a_row_leaves_out_follows_from_the_rest(given, derived):
@@ -134,3 +151,27 @@ def test_a_cpu_is_forecast_from_its_models_alone_with_no_launch_time():
     expected = 6 * 1024 * (params + 1024**2) / 1e13 + 8 * 3.5 * 1024**2 / 1e9 + traffic / 1e11
     assert row["predicted_step_time_s"] == pytest.approx(expected, rel=0.05)
     assert "100% from calibrated models" in row["basis"]
+
+
+LARGE = {"gpu": "h100", "precision": "fp8", "d_model": 8192, "n_heads": 64, "seq_len": 8192}
+
+
+def gemm_tflops(run, models=None):
+    [forecast], _ = Forecaster(models, CATALOGUE).forecast(resolve_plans(runs(run), CATALOGUE))
+    return 6 * 8192 * 8 * 12 * 8192**2 / 1e12 / forecast.schedule.by_part()["gemm"].item(), forecast.sources()[0]
+
+
+def test_fp8_takes_its_own_model_else_the_sustained_rate_else_a_share_that_is_not_called_calibrated():
+    def measured(tflops, dtype, device="h100_sxm"):
+        return ModelSet([operation_model(gemms(tflops, dtype), device)], CATALOGUE)
+
+    rate, basis = gemm_tflops(LARGE, measured(100, "fp8"))
+    assert (rate, "models (gemm fp8)" in basis) == (pytest.approx(100, rel=0.1), True)
+    rate, basis = gemm_tflops(LARGE, measured(100, "bf16"))
+    assert rate == pytest.approx(1.05 * 1188, rel=0.02)
+    assert "fp8 1188" in basis
+    assert "AIConfigurator" in basis
+    rate, basis = gemm_tflops(LARGE | {"gpu": "l40s"}, measured(10, "bf16", "l40s"))
+    assert rate == pytest.approx(10 / 0.6, rel=0.1)
+    assert "assumed to take 0.6" in basis
+    assert int(re.search(r"(\d+)% from calibrated", basis)[1]) < 5

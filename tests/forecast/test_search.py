@@ -40,10 +40,17 @@ def found_in(text, keep=0.99):
 def fastest_steps():
     """The best time of each island for each share of the batch, from a table of every layout."""
     keys = ("gpu", "n_gpus", "tp", "pp", "sharding", "micro_batch", "global_batch")
-    shardings = ("none", "zero1", "shard_grad_op", "full_shard")
+    shardings = ("none", "zero1", "shard_grad_op", "full_shard", "hybrid_shard")
     grid = product(POOLS, (2, 4), (1, 2), (1, 2), shardings, (1, 2, 4, 8), range(1, 2 * BATCH + 1))
     table = predict(
-        runs(*(MODEL | {"seq_len": 2048, "gpus_per_node": 2} | dict(zip(keys, row, strict=True)) for row in grid))
+        runs(
+            *(
+                MODEL
+                | {"seq_len": 2048, "gpus_per_node": 2, "sequence_parallel": row[2] > 1}
+                | dict(zip(keys, row, strict=True))
+                for row in grid
+            )
+        )
     )
     table = table.filter(pl.col("n_gpus") // pl.col("tp") // pl.col("pp") * pl.col("micro_batch") <= BATCH)
     return {
@@ -101,7 +108,9 @@ def test_a_found_plan_written_as_a_scenario_gives_the_same_figures():
     failures = "[reliability]\nfailures_per_gpu_day = 0.01\ncheckpoint_s = 300\n"
     best = found_in(scenario({"h100": (2, 7.0)}, diloco=failures)).front.row(0, named=True)
     settings = (each.split("=") for each in best["plan"].partition("(")[2].partition(";")[0].split())
-    layout = "".join(f"{key} = {value if value.isdigit() else repr(value)}\n" for key, value in settings)
+    layout = "".join(
+        f"{key} = {value if value.isdigit() or value == 'true' else repr(value)}\n" for key, value in settings
+    )
     again = figures(
         report_of(JOB + failures + pool("h100", best["h100_sxm_nodes"], 7.0) + "[island.layout]\n" + layout)
     )
@@ -154,3 +163,11 @@ def test_stages_so_uneven_that_their_mean_flatters_them_are_not_tried(layers, st
     job, forecaster = job_of(JOB.replace("n_layers = 2", f"n_layers = {layers}") + pool("h100", 2, 1.0))
     (option,) = island_options(job, 0, [2], forecaster, BATCH)
     assert set(option.layouts["pp"]) == stages
+
+
+def test_a_search_splits_experts_and_long_sequences_and_spans_nodes_inside_an_nvlink_domain():
+    text = JOB.replace("[training]", "n_experts = 4\nexperts_per_token = 2\n[training]").replace("2048", "32768")
+    job, forecaster = job_of(text + pool("gb200", 4, 1.0))
+    (option,) = island_options(job, 0, [4], forecaster, BATCH)
+    tried = {name: set(option.layouts[name]) for name in ("ep", "cp", "tp")}
+    assert tried == {"ep": {1, 2, 4}, "cp": {1, 2, 4}, "tp": {1, 2, 4, 8}}

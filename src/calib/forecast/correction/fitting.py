@@ -1,6 +1,6 @@
-"""What whole runs teach: a correction of the step model for each device, cluster and framework."""
+"""One fit of the step model to all runs, and its errors on runs that it was not given."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,68 +10,43 @@ import polars as pl
 
 from calib.calibrate.accuracy import CROSS_VALIDATION_WIDENING, Accuracy, summarise
 from calib.calibrate.model_set import ModelSet
-from calib.forecast.correction.posterior import Posterior, architecture_weights, fit_posterior, interval_quantile
+from calib.forecast.correction import pooling
+from calib.forecast.correction.pooling import SITE, Design, Effect, Indices, Site
+from calib.forecast.correction.posterior import Observations, fit_posterior, interval_quantile, noise_of
+from calib.forecast.correction.stored import (
+    DIGITS,
+    POOR_MAPE,
+    RUN_RESULTS,
+    Correction,
+    Pooled,
+    Theta,
+    configuration_keys,
+    describe_runs,
+    named,
+)
 from calib.forecast.scenario.defaults import PLAN_KEY, resolve_plans
 from calib.forecast.step.config_arrays import Floats
 from calib.forecast.step.layer_costs import PRIOR_WIDTHS
-from calib.forecast.step.plan_groups import PlanGroup, cost_plans
+from calib.forecast.step.plan_groups import PlanGroup, cost_plans, joined
 from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
-from calib.warehouse.devices import Catalogue, Positive
-from calib.warehouse.errors import CalibError
+from calib.warehouse.devices import Catalogue
 
-Labels = tuple[str | None, str | None]  # cluster and framework
 col = pl.col
 
 OP, TIMING = "training_step", "run"
 MAX_FOLDS = 10
-FEWEST_ARCHITECTURES = 3  # with fewer, configurations are left out instead
+FEWEST_ARCHITECTURES = 3  # on a site with fewer, configurations are left out instead
+LATEST_RUNS = 3  # whose median is the forecast of a configuration that was run
 REASONS_SHOWN = 5
-POOR_MAPE = 20.0  # no better than a datasheet
-# The first release stored its covariances in this order, and didn't say so.
-FIRST_PARAMETERS = (
-    "step", "attention", "memory_bound", "recomputation", "head", "host", "inside_nodes", "across_nodes",
-    "head_size_exponent",
-)  # fmt: skip
+SMALL_GROUP = 200  # smaller ones are scheduled together; a larger one gains more by leaving out what it doesn't use
+CASE = (*SITE, "age", *PLAN_KEY)  # runs that agree in all this are costed and scheduled as one
+_ARCHITECTURE = ("n_layers", "d_model")
 
 REPORT_COLUMNS: Schema = {
     **dict.fromkeys(SERIES, TEXT),
     **dict.fromkeys(("shapes", "calls"), WHOLE),
     **dict.fromkeys((field.name for field in fields(Accuracy)), REAL),
 }
-_RUN_COLUMNS: Schema = {
-    "run": TEXT,
-    "n_gpus": WHOLE,
-    **dict.fromkeys(("step_time_s", "predicted_step_time_s", "low_s", "high_s"), REAL),
-}
-HELD_OUT_COLUMNS: Schema = {**dict.fromkeys(("device", "cluster", "framework"), TEXT), **_RUN_COLUMNS}
-
-
-class Correction(msgspec.Struct, frozen=True, kw_only=True):
-    """The correction that one device's runs with certain labels give."""
-
-    device: str
-    labels: list[Labels]
-    runs: int
-    theta: dict[str, float]
-    covariance: list[list[float]]  # rows and columns in the order of `parameters`
-    parameters: tuple[str, ...] = FIRST_PARAMETERS
-    quantile: Positive  # a 90% interval reaches this many standard deviations
-    mape: float  # held out
-    datasheet_theta: dict[str, float] | None  # refitted without operation models, for lending to a device that has none
-    held_out: dict[str, list[Any]]  # by column; empty if several labels are pooled, since each has its own
-
-    @property
-    def place(self) -> str:
-        """The device, with the labels that all of its runs share."""
-        return "/".join(filter(None, (self.device, *shared_labels(self.labels))))
-
-    @property
-    def posterior(self) -> Posterior:
-        """The parameters and their uncertainty, as arrays. One that was added since the fit has its prior."""
-        names, covariance = list(PRIOR_WIDTHS), np.diag(np.square(list(PRIOR_WIDTHS.values())))
-        places = [names.index(name) for name in self.parameters]
-        covariance[np.ix_(places, places)] = self.covariance
-        return Posterior(as_array(self.theta), covariance)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,48 +56,6 @@ class FittedCorrections:
     corrections: list[dict[str, Any]]
     report: pl.DataFrame
     notes: tuple[str, ...]
-
-
-def as_array(theta: Mapping[str, float]) -> Floats:
-    """Named parameters in the schedule's order."""
-    return np.array([theta.get(name, 0.0) for name in PRIOR_WIDTHS])
-
-
-def _named(theta: Floats) -> dict[str, float]:
-    return dict(zip(PRIOR_WIDTHS, theta.tolist(), strict=True))
-
-
-def read_corrections(stored: Sequence[Mapping[str, Any]]) -> list[Correction]:
-    """Corrections from their JSON form."""
-    try:
-        return msgspec.convert(stored, list[Correction])
-    except msgspec.ValidationError as error:
-        raise CalibError(f"The stored correction from whole runs is unreadable ({error}). Run `calib fit`.") from None
-
-
-def held_out_runs(stored: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
-    """Each fitted run's measured step time, beside its forecast from a fit that left its architecture out."""
-    frames = [
-        pl.DataFrame(each.held_out, _RUN_COLUMNS).with_columns(
-            device=pl.lit(each.device),
-            cluster=pl.lit(each.labels[0][0], TEXT),
-            framework=pl.lit(each.labels[0][1], TEXT),
-        )
-        for each in read_corrections(stored)
-        if each.held_out
-    ]
-    return pl.concat([pl.DataFrame(schema=HELD_OUT_COLUMNS), *frames], how="diagonal")
-
-
-def matching(labels: Sequence[Labels], request: Labels) -> list[Labels]:
-    """The labels that agree with all that a request names."""
-    return [each for each in labels if all(wanted in (None, own) for wanted, own in zip(request, each, strict=True))]
-
-
-def shared_labels(labels: Sequence[Labels]) -> Labels:
-    """The cluster and the framework, where all of the labels agree on one."""
-    cluster, framework = (values[0] if len(set(values)) == 1 else None for values in zip(*labels, strict=True))
-    return cluster, framework
 
 
 def measured_step_s() -> pl.Expr:
@@ -139,23 +72,21 @@ def learn_corrections(
     """Fit the step model to a run table. Runs that it can't use are passed over, and `notes` says why."""
     if runs.is_empty():
         return FittedCorrections([], pl.DataFrame(schema=REPORT_COLUMNS), ())
-    costed, refused = cost_plans(_usable(resolve_plans(runs, catalogue)), models, catalogue)
-    corrections, report = [], []
-    notes: list[str] = []
-    for (device,), rows in pl.concat([refused.clear(), *(each.rows for each in costed)]).group_by("device"):
-        for labels in _scopes(rows):
-            sample = _Sample(_with_labels(rows, labels), models, catalogue)
-            if not sample.runs.is_empty():
-                correction, scored = sample.learn(str(device), labels, seed)
-                corrections.append(correction)
-                if len(labels) == 1:
-                    report.append(scored)
-                    notes += _mixture_warnings(correction, runs[sample.runs["row"]])
-    corrections.sort(key=lambda each: (each.device, repr(each.labels)))
+    plans = _usable(resolve_plans(runs, catalogue))
+    timed = pooling.with_ages(plans.filter(col("refusal").is_null()))
+    groups, uncosted = cost_plans(timed.unique(CASE).sort(CASE), models, catalogue)
+    uncosted = timed.select(CASE).join(uncosted, on=CASE, nulls_equal=True)
+    notes = _notes(pl.concat([plans.select("refusal"), uncosted.select("refusal")]).drop_nulls())
+    if not groups:
+        return FittedCorrections([], pl.DataFrame(schema=REPORT_COLUMNS), notes)
+    fit, corrections, report = _Fit(timed, groups, seed), [], []
+    for site_runs in fit.runs.sort(SITE, maintain_order=True).partition_by(SITE):
+        correction, scored = fit.correction(site_runs)
+        corrections.append(correction)
+        report.append(scored)
+        notes += tuple(_mixture_warnings(correction, runs[site_runs["row"]]))
     table = pl.DataFrame(report, REPORT_COLUMNS).sort(SERIES)
-    return FittedCorrections(
-        msgspec.json.decode(msgspec.json.encode(corrections)), table, (*_notes(refused), *sorted(notes))
-    )
+    return FittedCorrections(msgspec.json.decode(msgspec.json.encode(corrections)), table, notes)
 
 
 def _usable(plans: pl.DataFrame) -> pl.DataFrame:
@@ -190,92 +121,142 @@ def _mixture_warnings(correction: Correction, runs: pl.DataFrame) -> Iterator[st
     )
 
 
-def describe_runs(count: int) -> str:
-    """A number of runs, in words."""
-    return f"{count:,} run{'s' * (count != 1)}"
+def _numbers(runs: pl.DataFrame, *columns: str | pl.Expr) -> Indices:
+    """A number from 0 for each distinct combination."""
+    return runs.select(pl.struct(*columns).rank("dense") - 1).to_series().to_numpy().astype(int)
 
 
-def _scopes(rows: pl.DataFrame) -> Iterator[list[Labels]]:
-    """Each set of labels that a request can select: by both labels, by one, or by neither."""
-    labels: list[Labels] = rows.select("cluster", "framework").unique().sort(pl.all()).rows()
-    requests = [(None, None), *((cluster, None) for cluster, _ in labels), *((None, name) for _, name in labels)]
-    scopes = [(each,) for each in labels] + [tuple(matching(labels, request)) for request in requests]
-    return map(list, dict.fromkeys(scopes))
+def _folds(runs: pl.DataFrame, seed: int) -> Indices:
+    """Each run's fold. An architecture leaves all sites together, and each site's are spread over the folds."""
+    few = pl.struct(_ARCHITECTURE).n_unique().over(SITE) < FEWEST_ARCHITECTURES
+    alone = pl.struct(_ARCHITECTURE).n_unique().over("framework") < FEWEST_ARCHITECTURES
+    units = _numbers(runs, *_ARCHITECTURE, pl.when(few & alone).then("configuration").otherwise(pl.lit("")))
+    sites = _numbers(runs, *SITE)
+    taken, folds = np.zeros((MAX_FOLDS, sites.max() + 1)), np.empty(units.max() + 1, int)
+    for unit in np.random.default_rng(seed).permutation(len(folds)):
+        own = np.unique(sites[units == unit])
+        folds[unit] = np.lexsort((taken.sum(axis=1), taken[:, own].sum(axis=1)))[0]
+        taken[folds[unit], own] += 1
+    return folds[units]
 
 
-def _with_labels(rows: pl.DataFrame, labels: list[Labels]) -> pl.DataFrame:
-    """The runs with these labels, relabelled so that they are costed as a request for them all would be."""
-    wanted = pl.DataFrame(labels, {"cluster": TEXT, "framework": TEXT}, orient="row")
-    cluster, framework = shared_labels(labels)
-    chosen = rows.join(wanted, on=wanted.columns, how="semi", nulls_equal=True)
-    return chosen.with_columns(cluster=pl.lit(cluster, TEXT), framework=pl.lit(framework, TEXT))
+class _Fit:
+    """The posterior of all effects, and the runs with their held-out forecasts."""
 
-
-class _Sample:
-    """Runs to fit. Each configuration is costed and scheduled once, however often it was run."""
-
-    def __init__(self, rows: pl.DataFrame, models: ModelSet | None, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
-        self._groups, _ = cost_plans(rows.unique(PLAN_KEY).sort(PLAN_KEY), models, catalogue)
-        configurations = pl.concat([rows.clear(), *(group.rows for group in self._groups)])
-        numbered = configurations.select(PLAN_KEY).with_row_index("configuration")
-        self.runs = rows.join(numbered, on=PLAN_KEY).sort("configuration", "measured_s", "run_id")
-        self._configurations = self.runs["configuration"].to_numpy()
-        self._architectures = (
-            self.runs.select(pl.struct("n_layers", "d_model").rank("dense") - 1).to_series().to_numpy()
+    def __init__(self, timed: pl.DataFrame, groups: list[PlanGroup], seed: int) -> None:
+        small = [group for group in groups if len(group.rows) < SMALL_GROUP]
+        self._groups = [
+            *(group for group in groups if len(group.rows) >= SMALL_GROUP),
+            *([joined(small)] if small else []),
+        ]
+        self._seed, cases = seed, pl.concat(group.rows for group in self._groups)
+        keys = cases.select(CASE).with_columns(configuration=pl.Series(configuration_keys(cases)))
+        runs = timed.join(keys.with_row_index("case"), on=CASE, nulls_equal=True).sort("case", "measured_s", "run_id")
+        routed = (col("n_experts") > 0).alias("routed")
+        self._design = Design(cases)
+        self._observed = Observations(
+            cases=runs["case"].to_numpy().astype(int),
+            log_times=np.log(runs["measured_s"].to_numpy()),
+            noise=noise_of(runs["n_experts"].to_numpy() > 0),
+            peers=_numbers(runs, *SITE, routed),
+            architectures=_numbers(runs, *SITE, *_ARCHITECTURE),
         )
-        self._measured_log = np.log(self.runs["measured_s"].to_numpy())
+        self._posterior = fit_posterior(self._design, self._log_times, self._observed, np.ones(len(runs), bool))
+        uncorrected, _ = self._log_times(np.zeros((len(cases), len(PRIOR_WIDTHS))))
+        slowdowns = np.exp(self._observed.log_times - uncorrected[self._observed.cases])
+        self.runs = runs.with_columns(**self._held_out(_folds(runs, seed)), slowdown=slowdowns)
 
-    def _log_times(self, theta: Floats, groups: list[PlanGroup] | None = None) -> Floats:
-        times = np.concatenate([group.log_times(theta) for group in groups or self._groups], axis=-1)
-        return times[..., self._configurations]
+    def _log_times(self, thetas: Floats) -> tuple[Floats, Floats]:
+        parts = np.split(thetas, np.cumsum([len(group.rows) for group in self._groups])[:-1])
+        values, gradients = zip(
+            *(group.log_times(own) for group, own in zip(self._groups, parts, strict=True)), strict=True
+        )
+        return np.concatenate(values), np.concatenate(gradients)
 
-    def _fit(self, used: Floats, groups: list[PlanGroup] | None = None) -> Posterior:
-        weights = architecture_weights(self._architectures, used)
-        return fit_posterior(lambda theta: self._log_times(theta, groups), self._measured_log, weights)
-
-    def _held_out(self, seed: int) -> tuple[Floats, Floats]:
+    def _held_out(self, folds: Indices) -> dict[str, Floats]:
         """Each run's log time and its standard deviation, from a fit that never saw its like."""
-        units = self._architectures if self._architectures.max() + 1 >= FEWEST_ARCHITECTURES else self._configurations
-        folds = np.random.default_rng(seed).permutation(int(units.max()) + 1)[units] % MAX_FOLDS
-        values = np.empty((2, len(folds)))
+        log_times, variances = np.empty((2, len(folds)))
         for fold in np.unique(folds):
             left_out = folds == fold
-            values[:, left_out] = np.array(self._fit(1.0 - left_out).predict(self._log_times))[:, left_out]
-        return values[0], values[1]
+            fitted = fit_posterior(self._design, self._log_times, self._observed, ~left_out, self._posterior)
+            cases = self._observed.cases[left_out]
+            log_times[left_out], variances[left_out] = fitted.log_times[cases], fitted.variances()[cases]
+        return {"log_time": log_times, "deviation": np.sqrt(variances + self._observed.noise**2)}
 
-    def _datasheet_theta(self) -> dict[str, float] | None:
-        if not any(group.costs.used for group in self._groups):
-            return None
-        groups, refused = cost_plans(pl.concat(group.rows for group in self._groups), None, self._catalogue)
-        return _named(self._fit(np.ones(len(self.runs)), groups).theta) if refused.is_empty() else None
+    def _theta(self, *effects: Effect) -> Theta:
+        return named(self._design.summing(*effects) @ self._posterior.coefficients)
 
-    def learn(self, device: str, labels: list[Labels], seed: int) -> tuple[Correction, dict[str, Any]]:
-        """The correction, and its row of the report."""
-        posterior = self._fit(np.ones(len(self.runs)))
-        log_times, deviations = self._held_out(seed)
-        quantile = interval_quantile((log_times - self._measured_log) / deviations)
-        held_out = self.runs.with_columns(
+    def _covariance(self, *effects: Effect, unknown_share: float = 0.0) -> list[list[float]]:
+        summing = self._design.summing(*effects)
+        covariance = summing @ self._posterior.covariance @ summing.T + unknown_share * np.diag(pooling.WIDTHS**2)
+        return list((covariance.round(DIGITS) + 0.0).tolist())
+
+    def _pooled(self, site: Site) -> Pooled:
+        effects, shares = pooling.site_effects(site), pooling.LEVEL_SHARES
+        software = effects["shared"], effects["software"]
+        kin = self.runs.filter(col("framework").eq_missing(pl.lit(site[2], TEXT)))
+        return Pooled(
+            shared=self._theta(effects["shared"]),
+            device=self._theta(effects["device"]),
+            software=self._theta(*software),
+            software_covariance=self._covariance(*software, unknown_share=shares["device"] + shares["site"]),
+            architectures={
+                name: self._theta(("architecture", site[2], name))
+                for name in kin.select(pooling.ARCHITECTURE).to_series().drop_nulls().unique().sort()
+            },
+            releases=[
+                (
+                    version,
+                    self._theta(*(each for since in range(age) for each in pooling.release_effects(site, since + 1))),
+                )
+                for age, version in kin.select("age", "version").unique().sort(pl.all()).rows()
+            ],
+        )
+
+    def correction(self, runs: pl.DataFrame) -> tuple[Correction, dict[str, Any]]:
+        """The correction of one site's runs, and its row of the report."""
+        site: Site = runs.select(SITE).row(0)
+        errors = (col("log_time") - col("measured_s").log()) / col("deviation")
+        quantile = interval_quantile(runs.select(errors).to_series().to_numpy())
+        held_out = runs.with_columns(
             run=pl.coalesce("run_id", pl.format("{} layers × {}, {} GPUs", "n_layers", "d_model", "n_gpus")),
             step_time_s="measured_s",
-            predicted_step_time_s=np.exp(log_times),
-            low_s=np.exp(log_times - quantile * deviations),
-            high_s=np.exp(log_times + quantile * deviations),
+            predicted_step_time_s=col("log_time").exp(),
+            low_s=(col("log_time") - quantile * col("deviation")).exp(),
+            high_s=(col("log_time") + quantile * col("deviation")).exp(),
         )
-        scored = _score(held_out, seed)
+        scored, effects = _score(held_out, self._seed), pooling.site_effects(site).values()
         correction = Correction(
-            device=device,
-            labels=labels,
-            runs=len(held_out),
-            theta=_named(posterior.theta),
-            covariance=posterior.covariance.tolist(),
+            device=site[0],
+            labels=[site[1:]],
+            runs=len(runs),
+            theta=self._theta(*effects),
+            covariance=self._covariance(*effects),
             parameters=tuple(PRIOR_WIDTHS),
             quantile=quantile,
             mape=scored["mape"],
-            datasheet_theta=self._datasheet_theta(),
-            held_out=held_out.select(list(_RUN_COLUMNS)).to_dict(as_series=False) if len(labels) == 1 else {},
+            held_out=held_out.select(list(RUN_RESULTS)).to_dict(as_series=False),
+            step_model=2,
+            pooled=self._pooled(site),
+            latest=_latest(runs),
+            slowdown=round(runs.select(col("slowdown").median()).item(), DIGITS),
+            repeat_sd=_repeat_sd(runs),
         )
         return correction, scored
+
+
+def _latest(runs: pl.DataFrame) -> dict[str, tuple[float, int, int]]:
+    """For each configuration, the median of the last few runs in the last release that ran it."""
+    recent = col("measured_at").dt.epoch().fill_null(0).rank("min", descending=True) <= LATEST_RUNS
+    last = runs.filter(col("age") == col("age").min().over("configuration")).filter(recent.over("configuration"))
+    rows = last.group_by("configuration").agg(col("measured_s").median(), pl.len(), col("age").first())
+    return {key: (seconds, count, age) for key, seconds, count, age in rows.sort("configuration").rows()}
+
+
+def _repeat_sd(runs: pl.DataFrame) -> float:
+    """How far repeats differ. With none, 0."""
+    spreads = runs.group_by("case").agg(col("measured_s").log().var().alias("variance")).drop_nulls()
+    return round(float(np.sqrt(spreads["variance"].sort().to_numpy().mean())), DIGITS) if len(spreads) else 0.0
 
 
 def _score(held_out: pl.DataFrame, seed: int) -> dict[str, Any]:

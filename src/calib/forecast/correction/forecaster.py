@@ -1,7 +1,5 @@
 """Step times with intervals, from the best evidence that there is for each device."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,47 +7,28 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.model_set import ModelSet
-from calib.forecast.correction.fitting import (
-    POOR_MAPE,
-    Correction,
-    Labels,
-    as_array,
-    describe_runs,
-    matching,
-    read_corrections,
-    shared_labels,
-)
-from calib.forecast.correction.posterior import NORMAL_QUANTILE, PRIOR, Posterior
+from calib.forecast.correction.pooling import ARCHITECTURE, ARCHITECTURE_WIDTHS, SITE
+from calib.forecast.correction.posterior import NORMAL_QUANTILE, noise_of
+from calib.forecast.correction.selection import AppliedCorrection, choose
+from calib.forecast.correction.stored import as_array, configuration_keys, read_corrections
 from calib.forecast.scenario.defaults import resolve_plans
 from calib.forecast.step.config_arrays import Floats
 from calib.forecast.step.plan_groups import PlanGroup, cost_plans
 from calib.forecast.step.schedule import Schedule, calibrated_share, schedule
 from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema
-from calib.warehouse.devices import Catalogue, Device
+from calib.warehouse.devices import Catalogue
 
 FORECAST_COLUMNS: Schema = {
     **dict.fromkeys(("predicted_step_time_s", "low_s", "high_s"), REAL),
     **dict.fromkeys(("bottleneck", "basis"), TEXT),
 }
-RUNS_FAST = "such forecasts tend to be too fast"
-EITHER_WAY = "such forecasts can be too fast or too slow"
-ASK_FOR_RUNS = "ingest a few runs of your own software and run `calib fit`"
-
-
-@dataclass(frozen=True, slots=True)
-class AppliedCorrection:
-    """What whole runs say about a device: its own, another generation's, or none."""
-
-    posterior: Posterior
-    quantile: float
-    basis: str
-    caveat: str | None = None
-    own_runs: bool = False
-
-    @property
-    def in_full(self) -> str:
-        """The basis, and any caveat."""
-        return f"{self.basis}: {self.caveat}" if self.caveat else self.basis
+# Of a configuration's log time: between two runs, and between two releases of a dense model and of a mixture of
+# experts. Chosen on Megatron-Bridge's published releases of 2025-26.
+REPEAT_SD, DENSE_RELEASE_SD, ROUTED_RELEASE_SD = 0.025, 0.03, 0.13
+BALANCED = (
+    "mixtures of experts are less sure, and their published runs force the routing to balance: "
+    "with routing = learned they took 9% to 24% longer"
+)
 
 
 @dataclass(frozen=True)
@@ -60,15 +39,52 @@ class Forecast:
     correction: AppliedCorrection
 
     @cached_property
+    def _architectures(self) -> pl.Series:
+        return self.costed.rows.select(ARCHITECTURE).to_series()
+
+    @cached_property
+    def _modelled_theta(self) -> Floats:
+        """The correction of each plan, with its architecture's own effect."""
+        known = self.correction.architectures
+        effects = (self._architectures.eq_missing(name).to_numpy()[:, None] * as_array(known[name]) for name in known)
+        return np.asarray(self.correction.theta + sum(effects))
+
+    @cached_property
+    def _repeats(self) -> Floats:
+        """For each plan that was run: its latest step time, the runs behind that, and its spread. Else NaN."""
+        found, asked = np.full((len(self.costed.rows), 3), np.nan), self.correction.age
+        keys = configuration_keys(self.costed.rows) if self.correction.repeats else []
+        release_sd = np.where(self.costed.plans.routed, ROUTED_RELEASE_SD, DENSE_RELEASE_SD)
+        for site in reversed(self.correction.repeats):
+            for row, key in enumerate(keys):
+                if (latest := site.latest.get(key)) and latest[2] >= asked:
+                    seconds, runs, age = latest
+                    variance = (
+                        max(REPEAT_SD, site.repeat_sd) ** 2 * (1 + 1 / runs) + (age - asked) * release_sd[row] ** 2
+                    )
+                    found[row] = seconds, runs, np.exp(NORMAL_QUANTILE * np.sqrt(variance))
+        return found.T
+
+    @cached_property
     def schedule(self) -> Schedule:
-        """The corrected operations."""
-        return schedule(self.costed.plans, self.costed.operations, self.correction.posterior.theta)
+        """The corrected operations. Those of a plan that was run are scaled to its latest time."""
+        modelled = schedule(self.costed.plans, self.costed.operations, self._modelled_theta)
+        if np.isnan(self._repeats[0]).all():
+            return modelled
+        shift = np.nan_to_num(np.log(self._repeats[0] / modelled.step))[:, None] * as_array({"step": 1})
+        return schedule(self.costed.plans, self.costed.operations, self._modelled_theta + shift)
 
     @cached_property
     def spread(self) -> Floats:
         """The factor from each step time to either end of its 90% interval."""
-        _, deviations = self.correction.posterior.predict(self.costed.log_times)
-        return np.exp(self.correction.quantile * deviations)
+        _, gradient = self.costed.log_times(self._modelled_theta)
+        unseen = ~self._architectures.is_in(list(self.correction.architectures)).fill_null(True).to_numpy()
+        variance = (gradient @ self.correction.covariance * gradient).sum(axis=1)
+        variance += (
+            unseen * (gradient**2 @ as_array(ARCHITECTURE_WIDTHS) ** 2) + noise_of(self.costed.plans.routed) ** 2
+        )
+        modelled = np.exp(self.correction.quantile * np.sqrt(variance))
+        return np.asarray(np.where(np.isnan(self._repeats[2]), modelled, self._repeats[2]))
 
     @cached_property
     def calibrated_share(self) -> Floats:
@@ -77,36 +93,25 @@ class Forecast:
 
     def sources(self) -> list[str]:
         """For each plan, where its operations' costs came from."""
-        used = self.costed.costs.used
-        if not used:
-            return ["operations from the datasheet"] * len(self.costed.rows)
-        models = ", ".join(f"{op} of {labels}" if labels else op for op, labels in used.items())
-        return [
-            f"operations {share:.0%} from calibrated models ({models}), {1 - share:.0%} from the datasheet"
-            for share in self.calibrated_share
-        ]
+        return [self.costed.costs.describe(share) for share in self.calibrated_share]
 
     def table(self) -> pl.DataFrame:
         """The plans with their forecasts."""
         step, kinds = self.schedule.step, self.schedule.by_bottleneck()
-        assumed = pl.format("assumed {}", "assumed")
+        evidence = [
+            f"{source}; {self.correction.in_full}"
+            if np.isnan(runs)
+            else f"the latest {'run' if runs == 1 else f'{runs:.0f} runs'} of this configuration; parts from {source}"
+            for source, runs in zip(self.sources(), self._repeats[1], strict=True)
+        ]
+        remarks = pl.format("assumed {}", "assumed"), pl.when(pl.col("n_experts") > 0).then(pl.lit(BALANCED))
         return self.costed.rows.with_columns(
             predicted_step_time_s=step,
             low_s=step / self.spread,
             high_s=step * self.spread,
             bottleneck=pl.Series(np.array(list(kinds))[np.argmax(list(kinds.values()), axis=0)]),
-            basis=pl.Series(self.sources()),
-        ).with_columns(
-            basis=pl.concat_str("basis", pl.lit(self.correction.in_full), assumed, separator="; ", ignore_nulls=True)
+            basis=pl.concat_str(pl.Series(evidence), *remarks, separator="; ", ignore_nulls=True),
         )
-
-
-def _describe_labels(labels: Sequence[Labels]) -> str:
-    named = (
-        " with ".join(f"{name} {value}" for name, value in zip(("cluster", "framework"), each, strict=True) if value)
-        for each in labels
-    )
-    return ", ".join(each or "no label" for each in named)
 
 
 class Forecaster:
@@ -118,21 +123,24 @@ class Forecaster:
 
     def forecast(self, plans: pl.DataFrame) -> tuple[list[Forecast], pl.DataFrame]:
         """Forecasts of the resolved plans, in groups, and the plans that were refused."""
-        forecasts, refused = [], [plans.clear()]
-        for (name, *labels), rows in plans.partition_by("device", "cluster", "framework", as_dict=True).items():
-            request: Labels = (labels[0], labels[1])
-            own = self._correction(name, request)
+        usable, corrections = plans.filter(pl.col("refusal").is_null()), list[AppliedCorrection]()
+        requests = [usable.clear().with_columns(request=pl.lit(0))]
+        for (name, cluster, framework, version), rows in usable.partition_by(*SITE, "version", as_dict=True).items():
+            device = self.catalogue.resolve(name)
+            correction = choose(self._corrections, self.catalogue, device, (cluster, framework), version)
             # A correction holds for the operation models that it was fitted over.
-            fitted = shared_labels(own.labels) if own else request
-            cluster, framework = (pl.lit(asked or usual, TEXT) for asked, usual in zip(request, fitted, strict=True))
-            costed, others = cost_plans(
-                rows.with_columns(cluster=cluster, framework=framework), self.models, self.catalogue
-            )
-            forecasts += [
-                Forecast(group, self._own(own, request) if own else self._borrowed(group)) for group in costed
-            ]
-            refused.append(others)
-        return forecasts, pl.concat(refused)
+            fitted = zip(SITE[1:], correction.labels, strict=True)
+            labels = (pl.col(label).fill_null(pl.lit(value, TEXT)) for label, value in fitted)
+            requests.append(rows.with_columns(*labels, request=pl.lit(len(corrections))))
+            corrections.append(correction)
+        peaks_only = any(each.step_model == 1 for each in self._corrections)
+        groups, uncosted = cost_plans(pl.concat(requests), self.models, self.catalogue, peaks_only=peaks_only)
+        forecasts = [
+            Forecast(group.only((group.rows["request"] == number).to_numpy()), corrections[number])
+            for group in groups
+            for number in group.rows["request"].unique().sort()
+        ]
+        return forecasts, pl.concat([plans.filter(pl.col("refusal").is_not_null()), uncosted.drop("request")])
 
     def table(self, runs: pl.DataFrame) -> pl.DataFrame:
         """The runs, in order, with their forecasts. One that can't be forecast has nulls, and the reason in `basis`."""
@@ -141,59 +149,3 @@ class Forecaster:
         empty = pl.DataFrame(schema={"row": WHOLE, **FORECAST_COLUMNS})
         ordered = pl.concat([empty, *results, refused.select("row", basis="refusal")], how="diagonal").sort("row")
         return runs.drop(list(FORECAST_COLUMNS), strict=False).hstack(ordered.drop("row"))
-
-    def _correction(self, device_id: str | None, request: Labels) -> Correction | None:
-        """The fit of the device's runs that have the request's labels; if none has, of all its runs."""
-        fits = [each for each in self._corrections if each.device == device_id]
-        everything = max(fits, key=lambda each: len(each.labels), default=None)
-        wanted = matching(everything.labels, request) if everything else []
-        return next((each for each in fits if each.labels == wanted), everything)
-
-    def _own(self, correction: Correction, request: Labels) -> AppliedCorrection:
-        place, labelled = correction.place, _describe_labels(correction.labels)
-        basis = f"corrected by {describe_runs(correction.runs)} on {place} (held-out MAPE {correction.mape:.1f}%)"
-        caveat = None
-        if not matching(correction.labels, request):
-            asked = "/".join(filter(None, request))
-            caveat = f"none of them is labelled {asked}, so the interval may be too narrow (they have {labelled})"
-        elif correction.mape > POOR_MAPE and len(correction.labels) > 1:
-            caveat = f"the model explains them poorly together; name a cluster or framework (they have {labelled})"
-        elif correction.mape > POOR_MAPE:
-            caveat = "the model explains them poorly; if they mix software or clusters, label them apart"
-        return AppliedCorrection(correction.posterior, correction.quantile, basis, caveat, own_runs=True)
-
-    def _borrowed(self, costed: PlanGroup) -> AppliedCorrection:
-        device = costed.costs.device
-        labels: Labels = costed.rows.select("cluster", "framework").row(0)
-        lender = self._correction(self._nearest(device), labels) if device.peak_tflops else None
-        if lender is None or costed.costs.host_timed:
-            warning = (
-                "the interval rests on priors" if costed.costs.host_timed else f"{RUNS_FAST}, and the interval can miss"
-            )
-            caveat = f"{warning}; {ASK_FOR_RUNS}"
-            return AppliedCorrection(PRIOR, NORMAL_QUANTILE, f"no runs on {device.id}", caveat)
-        theta = lender.theta if costed.costs.used else lender.datasheet_theta or lender.theta
-        # New hardware outruns its software, so an older generation's efficiency flatters it.
-        older = (self.catalogue.resolve(lender.device).year or 0) < (device.year or math.inf)
-        return AppliedCorrection(
-            Posterior(as_array(theta), PRIOR.covariance),  # the lender's certainty is not the borrower's
-            NORMAL_QUANTILE,
-            f"no runs on {device.id}; correction borrowed from {describe_runs(lender.runs)} on {lender.device}",
-            f"{RUNS_FAST if older else EITHER_WAY}; {ASK_FOR_RUNS}",
-        )
-
-    def _nearest(self, device: Device) -> str | None:
-        """The device with runs whose generation is closest. One of unknown age is taken to be the newest."""
-        runs = {each.device: each.runs for each in sorted(self._corrections, key=lambda each: each.runs)}
-        years = {name: year for name in runs if (year := self.catalogue.resolve(name).year)}
-        year = device.year or max(years.values(), default=0)
-
-        def distance(name: str) -> tuple[bool, int, int, str]:
-            return (
-                self.catalogue.resolve(name).generation != device.generation,
-                abs(years[name] - year),
-                -runs[name],
-                name,
-            )
-
-        return min(years, key=distance, default=None)

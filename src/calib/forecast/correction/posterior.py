@@ -3,73 +3,149 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from calib.forecast.step.config_arrays import Floats
-from calib.forecast.step.layer_costs import PRIOR_WIDTHS
-from calib.forecast.step.schedule import UNCORRECTED
+from calib.forecast.correction.pooling import Design, Indices
+from calib.forecast.step.config_arrays import Flags, Floats
 
-LogTimes = Callable[[Floats], Floats]  # corrections, as rows -> the log step time of each run under each
+LogTimes = Callable[[Floats], tuple[Floats, Floats]]  # each case's correction -> its log time, and the gradient
 
-WIDTHS = np.array(list(PRIOR_WIDTHS.values()))
-PRIOR_PRECISION = np.diag(1 / WIDTHS**2)
-NOISE = 0.05  # of a run's log time: the scale of the Cauchy loss, and the floor of every interval
+# Of a run's log time, for a dense model and a mixture of experts: the least scale of the Cauchy loss, and the floor of
+# every interval. Chosen on published runs of 2022-26.
+DENSE_NOISE, ROUTED_NOISE = 0.05, 0.13
 RUNS_PER_VOTE = 10  # runs of one architecture share their errors: however many, they count as ten at most
 LEVEL = 0.9
 NORMAL_QUANTILE = 1.645  # two-sided, at that level
 NORMAL_WEIGHT = 10  # how many held-out errors the normal quantile counts as
 
-DIFFERENCE = 1e-5
-MAX_ITERATIONS = 200
-TOLERANCE = 1e-4
-STEP_SIZES = 2.0 ** np.arange(2, -6, -1)  # reweighting converges slowly, so longer steps are tried too
+MOST_LINEARISATIONS, REWEIGHTINGS = 30, 3
+TOLERANCE = 2e-3  # of any run's log time
+LEAST_GAIN = 0.05  # of the loss, which is twice the negative log posterior
+LONGEST_MOVE = 1.0  # of any coefficient, between two linearisations
+
+
+def noise_of(routed: Flags) -> Floats:
+    """What no correction explains of each plan's log time."""
+    return np.where(routed, ROUTED_NOISE, DENSE_NOISE)
 
 
 @dataclass(frozen=True, slots=True)
+class Observations:
+    """Timed runs. Each is of a case: a configuration on a site, in one release."""
+
+    cases: Indices
+    log_times: Floats
+    noise: Floats
+    peers: Indices  # runs with the same number share a scale of their errors
+    architectures: Indices
+
+    def weights(self, used: Flags) -> Floats:
+        """Each run's weight in a fit on those that are used."""
+        alike = np.bincount(self.architectures, weights=used)[self.architectures]
+        return np.asarray(used / (1 + np.maximum(alike - 1, 0) / RUNS_PER_VOTE))
+
+    def scales(self, errors: Floats, used: Flags) -> Floats:
+        """The scale of each run's loss. Runs that the model can't explain get a wide one, and teach others little."""
+        spreads = np.zeros(self.peers.max() + 1)
+        for number in np.unique(self.peers[used]):
+            own = errors[used & (self.peers == number)]
+            spreads[number] = np.median(np.abs(own - np.median(own)))
+        return np.maximum(self.noise, spreads[self.peers])
+
+
+@dataclass(frozen=True)
 class Posterior:
-    """A correction and its uncertainty."""
+    """Fitted coefficients, with the cases' log times and gradients there."""
 
-    theta: Floats
-    covariance: Floats
+    design: Design
+    coefficients: Floats
+    log_times: Floats
+    gradient: Floats
+    information: Floats  # that each case gives
 
-    def predict(self, log_times: LogTimes) -> tuple[Floats, Floats]:
-        """Each run's log time, and its standard deviation."""
-        values, gradient = _with_gradient(log_times, self.theta)
-        return values, np.sqrt(NOISE**2 + np.einsum("in,ij,jn->n", gradient, self.covariance, gradient))
+    @cached_property
+    def covariance(self) -> Floats:
+        """Laplace's approximation."""
+        precision = _precision(self.design, self.design.jacobians(self.gradient), self.information)
+        covariance, informed = np.diag(self.design.widths**2), _informed(precision)
+        covariance[np.ix_(informed, informed)] = np.linalg.inv(precision[np.ix_(informed, informed)])
+        return covariance
+
+    def variances(self) -> Floats:
+        """Of each case's log time, from the doubt about the coefficients."""
+        variances = np.empty(self.design.cases)
+        for block, jacobian in zip(self.design.blocks, self.design.jacobians(self.gradient), strict=True):
+            covariance = self.covariance[np.ix_(block.coefficients, block.coefficients)]
+            variances[block.cases] = (jacobian @ covariance * jacobian).sum(axis=1)
+        return variances
 
 
-PRIOR = Posterior(UNCORRECTED, np.diag(WIDTHS**2))
+def _precision(design: Design, jacobians: list[Floats], information: Floats) -> Floats:
+    precision = np.diag(design.widths**-2.0)
+    for block, jacobian in zip(design.blocks, jacobians, strict=True):
+        precision[np.ix_(block.coefficients, block.coefficients)] += jacobian.T * information[block.cases] @ jacobian
+    return precision
 
 
-def _with_gradient(log_times: LogTimes, theta: Floats) -> tuple[Floats, Floats]:
-    values = log_times(np.vstack([theta, theta + DIFFERENCE * np.eye(len(theta))]))
-    return values[0], (values[1:] - values[0]) / DIFFERENCE
+def _informed(precision: Floats) -> Indices:
+    """The coefficients that some run depends on. The others keep their priors, and are left out to save time."""
+    return np.flatnonzero(np.count_nonzero(precision, axis=0) > 1)
 
 
-def architecture_weights(architectures: Floats, used: Floats) -> Floats:
-    """Each run's weight in a fit on those that are `used` (1 or 0), given its architecture's number."""
-    numbers = architectures.astype(int)
-    alike = np.bincount(numbers, weights=used)[numbers]
-    return np.asarray(used / (1 + np.maximum(alike - 1, 0) / RUNS_PER_VOTE))
+def fit_posterior(
+    design: Design, log_times: LogTimes, runs: Observations, used: Flags, start: Posterior | None = None
+) -> Posterior:
+    """Minimise the used runs' Cauchy loss and the priors' penalty, by reweighted Gauss-Newton steps."""
+    coefficients = start.coefficients if start else np.zeros_like(design.widths)
+    values, gradient = (start.log_times, start.gradient) if start else log_times(design.thetas(coefficients))
+    weights, scales = runs.weights(used), runs.noise
 
+    def loss(at: Floats, times: Floats) -> float:
+        misfit = 2 * weights @ np.log1p(((times[runs.cases] - runs.log_times) / scales) ** 2)
+        return float(misfit + np.sum((at / design.widths) ** 2))
 
-def fit_posterior(log_times: LogTimes, measured_log: Floats, weights: Floats) -> Posterior:
-    """Minimise the weighted Cauchy loss and the priors' penalty, by reweighted Gauss-Newton steps from θ = 0."""
-    theta = UNCORRECTED
-    for _ in range(MAX_ITERATIONS):
-        values, gradient = _with_gradient(log_times, theta)
-        errors = values - measured_log
-        weighted = gradient * (2 * weights / (NOISE**2 + errors**2))
-        move = -np.linalg.solve(weighted @ gradient.T + PRIOR_PRECISION, weighted @ errors + PRIOR_PRECISION @ theta)
-        trials = theta + np.append(STEP_SIZES, 0.0)[:, None] * move / max(1.0, np.abs(move).max())
-        losses = 2 * np.log1p(((log_times(trials) - measured_log) / NOISE) ** 2) @ weights
-        best = trials[np.argmin(losses + ((trials / WIDTHS) ** 2).sum(axis=1))]
-        settled, theta = np.abs(best - theta).max() < TOLERANCE, best
-        if settled:
+    for _ in range(MOST_LINEARISATIONS):
+        errors = values[runs.cases] - runs.log_times
+        scales = runs.scales(errors, used)
+        move = _linear_move(design, design.jacobians(gradient), coefficients, runs.cases, errors, weights, scales)
+        move /= max(1.0, np.abs(move).max() / LONGEST_MOVE)
+        before, least = values, loss(coefficients, values)
+        while True:
+            values, gradient = log_times(design.thetas(coefficients + move))
+            settled = np.abs(values - before).max() < TOLERANCE
+            if settled or not loss(coefficients + move, values) > least:
+                break
+            move /= 2
+        coefficients = coefficients + move
+        if settled or least - loss(coefficients, values) < LEAST_GAIN:
             break
-    _, gradient = _with_gradient(log_times, theta)
-    return Posterior(theta, np.linalg.inv((gradient * weights) @ gradient.T / NOISE**2 + PRIOR_PRECISION))
+    return Posterior(design, coefficients, values, gradient, design.by_case(runs.cases, weights / scales**2))
+
+
+def _linear_move(
+    design: Design,
+    jacobians: list[Floats],
+    start: Floats,
+    cases: Indices,
+    errors: Floats,
+    weights: Floats,
+    scales: Floats,
+) -> Floats:
+    """The move that suits the model where it is taken as linear. Reweighting there is cheaper than a new gradient."""
+    move, change = np.zeros_like(start), np.zeros(design.cases)
+    for _ in range(REWEIGHTINGS):
+        robust = 2 * weights / (scales**2 + (errors + change[cases]) ** 2)
+        precision = _precision(design, jacobians, design.by_case(cases, robust))
+        pull, slope = design.by_case(cases, robust * errors), start / design.widths**2
+        for block, jacobian in zip(design.blocks, jacobians, strict=True):
+            slope[block.coefficients] += pull[block.cases] @ jacobian
+        move, informed = -start, _informed(precision)
+        move[informed] = -np.linalg.solve(precision[np.ix_(informed, informed)], slope[informed])
+        for block, jacobian in zip(design.blocks, jacobians, strict=True):
+            change[block.cases] = jacobian @ move[block.coefficients]
+    return move
 
 
 def interval_quantile(standardised_errors: Floats) -> float:

@@ -9,10 +9,10 @@ from calib.forecast.report.job_step import JobStep
 from calib.forecast.report.metrics import Figure, Finding
 from calib.forecast.report.reliability import checkpoint_bytes
 from calib.forecast.scenario.job import Job, ResolvedIsland
-from calib.forecast.step.config_arrays import ELEMENT_BYTES, PlanArrays
-from calib.forecast.step.layer_costs import BYTES_PER_GBIT
+from calib.forecast.step.config_arrays import ELEMENT_BYTES, EXPERT_SPLIT, PlanArrays
 from calib.forecast.step.memory import USABLE_SHARE, activations_gib, state_gib, usable_gib
 from calib.forecast.step.op_costs import BYTES_PER_GB
+from calib.forecast.step.transfers import BYTES_PER_GBIT
 
 BYTES_PER_TB = 1e12
 WATTS_PER_MW = 1e6
@@ -43,12 +43,20 @@ class Memory:
         return self.usable is not None and abs(self.usable - self.needed) < ACTIVATIONS_DOUBT * (self.activations or 0)
 
 
+def job_state_gib(job: Job) -> pl.Expr:
+    """Of a job's resolved plan: one rank's weights, gradients and optimizer state."""
+    shape, total = job.architecture, float(job.n_params or 0)
+    in_experts = shape.expert_share if shape else 0.0
+    total += shape.mtp_params if shape else 0
+    return state_gib(total, job.scenario.training.state_bytes_per_param, in_experts * total)
+
+
 def memory_of(job: Job, site: ResolvedIsland, plan: pl.DataFrame) -> Memory:
     """The memory of one resolved plan."""
-    state = plan.select(state_gib(job.n_params or 0, job.scenario.training.state_bytes_per_param)).item()
+    state = plan.select(job_state_gib(job)).item()
     # With no batch, the pipeline is taken to be full.
     arrays = plan.with_columns(pl.col("micro_batches").fill_null(2 * pl.col("pp")))
-    known = job.architecture and not job.has_experts and plan["seq_len"].item() and plan["micro_batch"].item()
+    known = job.architecture and not job.has_unknown_experts and plan["seq_len"].item() and plan["micro_batch"].item()
     return Memory(state, activations_gib(PlanArrays.of(arrays)).item() if known else None, usable_gib(site.device))
 
 
@@ -87,12 +95,14 @@ def _on_island(finding: Finding, name: str) -> Finding:
 
 def _state_figure(job: Job, gib: float) -> Figure:
     basis = f"N × {job.scenario.training.state_bytes_per_param:g} bytes over tp·pp, and over dp·cp where sharded"
+    if job.architecture and job.architecture.n_experts:
+        basis += "; experts over ep·pp"
     return Figure("state_gib_per_rank", gib, "GiB", "exact", basis)
 
 
 def _state_alone(job: Job) -> Iterator[Figure]:
     """With no island, the state is known unless it is sharded over an unknown number of replicas."""
-    gib = job.plan(job.run).select(state_gib(job.n_params or 0, job.scenario.training.state_bytes_per_param))
+    gib = job.plan(job.run).select(job_state_gib(job))
     if gib.item() is not None:
         yield _state_figure(job, gib.item())
 
@@ -111,7 +121,7 @@ def _memory_figures(job: Job, memory: Memory) -> Iterator[Finding]:
     yield Figure("fits", bool(memory.fits), "yes/no", "estimate", f"{memory.needed:.4g} GiB of {counted}{close}")
     if not memory.fits:
         remedy = (
-            "Shard the state, or raise tp, pp or the number of GPUs"
+            "Shard the state, or raise tp, pp, ep or the number of GPUs"
             if memory.state > memory.usable
             else "Lower micro_batch, recompute, or shard more"
         )
@@ -122,12 +132,15 @@ def _memory_figures(job: Job, memory: Memory) -> Iterator[Finding]:
 
 
 def _sync_figures(job: Job, site: ResolvedIsland, plan: pl.DataFrame) -> Iterator[Figure]:
-    replicas = (plan["dp"] * plan["cp"]).item()
-    gradient_bytes = plan.select(ELEMENT_BYTES * float(job.n_params or 0) / (pl.col("tp") * pl.col("pp"))).item()
-    sent_bytes = 2 * (replicas - 1) / replicas * gradient_bytes
+    shape, element_bytes = job.architecture, plan.select(ELEMENT_BYTES).item()
+    in_experts = shape.expert_share if shape else 0.0
+    sent_bytes = 0.0
+    for share, split in ((1 - in_experts, plan["tp"].item()), (in_experts, plan.select(EXPERT_SPLIT).item())):
+        shards = split * plan["pp"].item()
+        sent_bytes += 2 * (1 - shards / site.n_gpus) * element_bytes * share * (job.n_params or 0) / shards
     yardstick = "ring all-reduce of one rank's gradients; sharding moves more, at every micro-batch"
     yield Figure("gradient_sync_gb", sent_bytes / BYTES_PER_GB, "GB", "exact", yardstick)
-    if site.n_gpus > site.gpus_per_node:
+    if site.n_gpus > site.nvlink_domain:
         gbit = plan["network_gbit_per_gpu"].item()
         rate, basis = (
             gbit * BYTES_PER_GBIT,

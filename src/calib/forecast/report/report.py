@@ -29,6 +29,7 @@ from calib.forecast.step import diloco
 from calib.warehouse.errors import InputError
 
 STALL_WORTH_A_WARNING = 0.01  # of the stride
+AT_PEAK = "a lower bound at 100% MFU, which no run reaches: real ones take 2 to 5 times as long"
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,13 +77,23 @@ def _findings(job: Job, step: JobStep | None, why_no_step: str | None) -> Iterat
         if measured:
             yield modelled.figure("modelled_step_time_s", step.seconds, "s", modelled.basis)
         yield from step_figures(step)
-    if best := speed or (envelope and with_stalls(job, envelope)):
+    # With no step and no assumed efficiency, nothing but the peaks stands behind a time or a cost: those come last.
+    at_peak = speed is None and envelope is not None and job.scenario.assumed.mfu == 1
+    best = speed or (envelope and with_stalls(job, envelope))
+    if best and not at_peak:
         yield from bill_figures(job, best)
     yield from reliability_figures(job)
     if job.scenario.diloco:
         yield from _diloco_figures(job, step, envelope)
-    yield from _envelope_figures(job, envelope, why_no_step)
+    yield from _flops_figures(job)
+    if envelope and not at_peak:
+        yield from _envelope_figures(job, envelope)
     yield from footprint_figures(job, step)
+    if envelope and best and at_peak:
+        bounds = [*_envelope_figures(job, envelope), *bill_figures(job, replace(best, caveat=AT_PEAK))]
+        if bounds:
+            yield f"Each time and cost here is {AT_PEAK}. Set mfu in [assumed], or model the step: {why_no_step}."
+        yield from bounds
     if step and speed and len(step.islands) > 1:
         for island in step.islands:
             yield from island_figures(job, island, speed)
@@ -100,15 +111,20 @@ def _speed_figures(job: Job, speed: Throughput, step: JobStep | None) -> Iterato
         yield speed.figure("runtime_h", hours, "h", "tokens / tokens_per_s, with no failures")
 
 
-def _envelope_figures(job: Job, envelope: Throughput | None, why_no_step: str | None) -> Iterator[Figure]:
-    tokens, flops = job.scenario.training.tokens, job.flops_per_token
+def _flops_figures(job: Job) -> Iterator[Figure]:
+    tokens, flops, shape = job.scenario.training.tokens, job.flops_per_token, job.architecture
     if tokens and flops:
         basis = "(6·N + 12·L·d·s)·D" if job.attention_flops_per_token else "6·N·D"
-        experts = f", with N the active parameters: {why_no_step}" if job.has_experts else ""
-        yield Figure("training_flops", tokens * flops, "FLOP", "exact", basis + experts)
-    if envelope and job.batch_tokens:
+        experts = ", with N the active parameters" * (job.n_params != job.n_active_params)
+        predicting = " and the MTP layers" * bool(shape and shape.n_mtp_layers)
+        yield Figure("training_flops", tokens * flops, "FLOP", "exact", basis + experts + predicting)
+
+
+def _envelope_figures(job: Job, envelope: Throughput) -> Iterator[Figure]:
+    tokens = job.scenario.training.tokens
+    if job.batch_tokens:
         yield envelope.figure("envelope_step_time_s", job.batch_tokens / envelope.tokens_per_s, "s", envelope.basis)
-    if envelope and tokens:
+    if tokens:
         hours = tokens / envelope.tokens_per_s / SECONDS_PER_HOUR
         yield envelope.figure("envelope_runtime_h", hours, "h", envelope.basis)
         yield envelope.figure("envelope_gpu_hours", hours * job.n_gpus, "GPU-h", "envelope_runtime_h × GPUs")

@@ -160,8 +160,9 @@ def bill_figures(job: Job, speed: Throughput) -> Iterator[Finding]:
         return
     hours = tokens / speed.tokens_per_s / SECONDS_PER_HOUR * failures.factor
     billed = replace(speed, evidence=weakest(speed.evidence, failures.evidence))
+    warning = f"; {speed.caveat}" if speed.caveat and speed.evidence == "bound" else ""
     runtime = "the envelope's runtime" if speed.evidence == "bound" else "runtime_h"
-    yield billed.figure("wall_clock_h", hours, "h", f"{runtime} {failures.basis}")
+    yield billed.figure("wall_clock_h", hours, "h", f"{runtime} {failures.basis}{warning}")
     if price is not None:
         yield billed.figure("cost_usd", hours * price, "USD", "; ".join(filter(None, (BILLING, speed.caveat))))
     elif any(site.usd_per_node_hour is not None for site in job.sites):

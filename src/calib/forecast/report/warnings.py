@@ -32,7 +32,7 @@ def input_warnings(job: Job) -> Iterator[str]:
     tokens, failures = scenario.training.tokens, scenario.reliability.failures_per_gpu_day
     if params and params < FEWEST_PARAMS:
         yield f"n_params = {params:g} is implausible: it is a plain count, such as 70e9."
-    elif params and shape and not job.has_experts and abs(params / shape.n_params - 1) > SHAPE_TOLERANCE:
+    elif params and shape and not job.has_unknown_experts and abs(params / shape.n_params - 1) > SHAPE_TOLERANCE:
         yield f"n_params is {params:.4g}, but the shape has {shape.n_params:.4g}. Only the step follows the shape."
     if tokens and tokens < (job.batch_tokens or FEWEST_PARAMS):
         yield f"tokens = {tokens:g} is implausible, being less than a batch: it is a plain count, such as 15e12."
@@ -56,7 +56,7 @@ def _head_warnings(job: Job) -> Iterator[str]:
     shape = job.architecture
     if shape and shape.n_heads % shape.n_kv_heads:
         yield f"n_kv_heads = {shape.n_kv_heads} is implausible: it doesn't divide the {shape.n_heads} heads."
-    if shape and shape.d_model % shape.n_heads and not job.run["head_dim"].item():
+    if shape and shape.d_model % shape.n_heads and not (job.run["head_dim"].item() or shape.kv_lora_rank):
         yield f"{shape.n_heads} heads don't divide d_model {shape.d_model}, so head_dim is taken as {shape.head_size}."
 
 
@@ -67,12 +67,14 @@ def _island_warnings(job: Job, site: ResolvedIsland) -> Iterator[str]:
     gbit = site.stated("network_gbit_per_gpu")
     if gbit and not NETWORK_GBIT[0] <= gbit <= NETWORK_GBIT[1]:
         yield f"network_gbit_per_gpu = {gbit:g} is implausible. It is one GPU's, in Gb/s."
-    if site.stated("tp", 1) > site.gpus_per_node:
+    if site.stated("tp", 1) > site.nvlink_domain:
         yield "tp spans nodes, so every layer waits for the network."
-    if site.stated("cp", 1) > 1:
-        yield "the traffic of context parallelism is not modelled, so the step is too fast."
     if job.architecture:
-        yield from _stage_warnings(job.architecture.n_layers, site.stated("pp", 1), site.stated("pp_interleave", 1))
+        yield from _stage_warnings(
+            job.architecture.n_layers + (job.architecture.n_mtp_layers or 0),
+            site.stated("pp", 1),
+            site.stated("pp_interleave", 1),
+        )
 
 
 def stages_are_even(n_layers: int, pp: int) -> bool:
@@ -101,7 +103,7 @@ def _datasheet_warnings(site: ResolvedIsland) -> Iterator[str]:
 def correction_warnings(step: JobStep) -> Iterator[str]:
     """A warning if the runs that correct the step are not those that were asked for, or don't agree."""
     corrections = (island.forecast.correction for island in step.islands)
-    yield from dict.fromkeys(f"The step is {each.in_full}." for each in corrections if each.own_runs and each.caveat)
+    yield from dict.fromkeys(f"The step is {each.in_full}." for each in corrections if each.warns)
 
 
 def batch_warnings(step: JobStep) -> Iterator[str]:

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from calib.forecast.architecture import MLP_MATRICES, Architecture
-from calib.forecast.scenario.defaults import DEFAULT_MLP_WIDTHS, LARGEST_COUNT
+from calib.forecast.architecture import Architecture
+from calib.forecast.scenario.defaults import DEFAULT_MLP_WIDTHS, LARGEST_COUNT, NOT_MODELLED, OTHER_LAYERS
 from calib.warehouse.errors import InputError
 
 # What model families call each size, the commonest name first.
@@ -35,26 +35,38 @@ _NAMES = {
     "shared_d_ff": ("shared_expert_intermediate_size", "shared_intermediate_size"),
     "dense_layers": ("first_k_dense_replace", "num_dense_layers"),
     "dense_d_ff": ("intermediate_size_mlp",),
-    "routed_every": ("interleave_moe_layer_step", "expert_layer_period", "decoder_sparse_step"),
+    "routed_every": ("interleave_moe_layer_step", "expert_layer_period", "decoder_sparse_step", "moe_layer_freq"),
+    **{name: (name,) for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")},
+    "n_mtp_layers": ("num_nextn_predict_layers", "mtp_num_hidden_layers"),
+    "window": ("sliding_window", "attention_chunk_size", "sliding_window_size"),
+    "full_every": ("sliding_window_pattern", "_sliding_window_pattern"),
+    "first_windowed": ("max_window_layers",),
 }
 _NESTED = ("attn_config", "ffn_config", "language_config", "llm_config", "text_config")  # later ones outrank earlier
 _ACTIVATION_NAMES = ("hidden_act", "hidden_activation", "activation_function", "activation", "activation_type")
 _GATED_ACTIVATIONS = ("silu", "swish", "swiglu", "geglu", "gegelu")
 _GATED_FAMILIES = ("gemma", "chatglm", "dbrx", "qwen")  # whose configs name a plain activation, or none
-_UNTIED_FAMILIES = ("llama", "mistral", "mixtral", "phi", "phi3", "qwen2", "qwen3", "gpt_neox", "gptj", "olmo")
+_UNTIED_FAMILIES = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "phi",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen2_moe",
+    "qwen3_moe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "gpt_oss",
+    "gpt_neox",
+    "gptj",
+    "olmo",
+)
 _SHARED_EXPERT_FAMILIES = ("llama4",)  # whose configs don't mention their one shared expert
 _EXPERT_COUNT = re.compile(r"(?:^|_)n(?:um)?_(?:\w+_)?experts$")
-# In the keys, or among the kinds of layer, of models whose layers are not all attention.
-_OTHER_LAYERS = re.compile(r"mamba|(?:^|_)ssm_|linear_attention|recurrent|^conv$|conv_L_cache")
+_FULL_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3_text": 6, "llama4": 4, "llama4_text": 4}  # where a config doesn't say
 _NOT_DECODERS = ("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "deberta-v2", "modernbert", "vit")
-
-
-@dataclass(frozen=True, slots=True)
-class Experts:
-    """The size of a mixture of experts."""
-
-    n_params: int
-    n_active_params: int
 
 
 def _size(config: Mapping[str, Any], size: str) -> int | None:
@@ -86,12 +98,13 @@ def _flattened(text: str) -> dict[str, Any]:
     return config
 
 
-def read_config(text: str) -> Architecture | Experts:
-    """The shape of a dense decoder, or the parameter counts of a mixture of experts."""
+def read_config(text: str) -> Architecture:
+    """The shape of a decoder."""
     config = _flattened(text)
     family = str(config.get("model_type", ""))
     if config.get("is_encoder_decoder") or family in _NOT_DECODERS:
         raise InputError(f"{family or 'this'} is not a decoder-only model. Give n_params for the 6·N·D figures.")
+    _check_layers(config)
     _check_experts(config)
     d_model, n_heads = _needed(config, "d_model"), _needed(config, "n_heads")
     activations = {str(config.get(name)).lower() for name in _ACTIVATION_NAMES}
@@ -107,41 +120,56 @@ def read_config(text: str) -> Architecture | Experts:
         mlp="swiglu" if activations & set(_GATED_ACTIVATIONS) or family.startswith(_GATED_FAMILIES) else "gelu",
         vocab_size=_needed(config, "vocab_size"),
         tied_embeddings=bool(config.get("tie_word_embeddings", family not in _UNTIED_FAMILIES)),
+        q_lora_rank=_size(config, "q_lora_rank"),
+        kv_lora_rank=_size(config, "kv_lora_rank"),
+        qk_head_dim=sum(_size(config, f"qk_{part}_head_dim") or 0 for part in ("nope", "rope")) or None,
+        v_head_dim=_size(config, "v_head_dim"),
+        n_mtp_layers=_size(config, "n_mtp_layers"),
     )
+    if windowed := _windowed_layers(config, shape.n_layers):
+        shape = replace(shape, window=_size(config, "window"), n_window_layers=windowed)
     return _experts(config, shape) if (_size(config, "experts") or 1) > 1 else shape
 
 
-def config_warnings(text: str) -> Iterator[str]:
-    """A warning if some of the model's layers are not a transformer's."""
-    config = _flattened(text)
-    kinds = [
-        kind for name in ("layer_types", "block_types") if isinstance(config.get(name), list) for kind in config[name]
-    ]
-    if sign := next((word for word in map(str, (*kinds, *config)) if _OTHER_LAYERS.search(word)), None):
-        yield f"{sign} suggests layers that aren't attention. They are counted and timed as if they were."
+def _layer_kinds(config: Mapping[str, Any]) -> list[str]:
+    lists = (config.get(name) for name in ("layer_types", "block_types", "layers_block_type"))
+    return [str(kind) for kinds in lists if isinstance(kinds, list) for kind in kinds]
+
+
+def _windowed_layers(config: Mapping[str, Any], n_layers: int) -> int:
+    if not (config.get("use_sliding_window", True) and _size(config, "window")):
+        return 0
+    if kinds := _layer_kinds(config):
+        return sum(kind.startswith(("sliding", "chunked")) for kind in kinds)
+    if every := _size(config, "full_every") or _FULL_EVERY.get(str(config.get("model_type"))):
+        return n_layers - n_layers // every
+    return max(0, n_layers - (_size(config, "first_windowed") or 0))
+
+
+def _check_layers(config: Mapping[str, Any]) -> None:
+    words = (str(config.get("model_type")), *_layer_kinds(config), *(key for key, value in config.items() if value))
+    if sign := next((word for word in words if re.search(OTHER_LAYERS, word.lower())), None):
+        raise InputError(f"{sign} means {NOT_MODELLED}. Give n_params in [model] for the 6·N·D figures.")
 
 
 def _check_experts(config: Mapping[str, Any]) -> None:
     """Experts under an unknown key must not pass for a dense model."""
     counts = (name for name, value in config.items() if _EXPERT_COUNT.search(name) and value not in (None, 0, 1))
     if _size(config, "experts") is None and (name := next(counts, None)):
-        raise InputError(f"{name} suggests a mixture of experts. Give n_params and n_active_params in [model] instead.")
+        raise InputError(f"{name} suggests a mixture of experts. Give the shape in [model] instead.")
 
 
-def _experts(config: Mapping[str, Any], dense: Architecture) -> Experts:
-    experts, active = _needed(config, "experts"), _needed(config, "active_experts")
+def _experts(config: Mapping[str, Any], dense: Architecture) -> Architecture:
     width = _size(config, "expert_d_ff") or dense.d_ff
     shared = _size(config, "shared_experts") or str(config.get("model_type")).startswith(_SHARED_EXPERT_FAMILIES)
-    shared_width = _size(config, "shared_d_ff") or shared * width
-    routed_layers = max(0, dense.n_layers - (_size(config, "dense_layers") or 0)) // (
-        _size(config, "routed_every") or 1
+    named_dense = config["mlp_only_layers"] if isinstance(config.get("mlp_only_layers"), list) else []
+    others = max(0, dense.n_layers - (_size(config, "dense_layers") or 0) - len(named_dense))
+    return replace(
+        dense,
+        n_experts=_needed(config, "experts"),
+        experts_per_token=_needed(config, "active_experts"),
+        d_ff_expert=width,
+        d_ff_shared=_size(config, "shared_d_ff") or shared * width,
+        n_dense_layers=dense.n_layers - others // (_size(config, "routed_every") or 1),
+        d_ff=_size(config, "dense_d_ff") or dense.d_ff,
     )
-    matrices = MLP_MATRICES[dense.mlp] * dense.d_model
-
-    def count(used: int) -> int:
-        routed_layer = matrices * (used * width + shared_width) + experts * dense.d_model
-        dense_layer = matrices * (_size(config, "dense_d_ff") or dense.d_ff)
-        mlps = (dense.n_layers - routed_layers) * dense_layer + routed_layers * routed_layer
-        return replace(dense, d_ff=0).n_params + mlps
-
-    return Experts(count(experts), count(active))

@@ -12,14 +12,13 @@ import polars as pl
 from calib.forecast.architecture import PRESETS, Architecture, find_preset
 from calib.forecast.scenario.defaults import (
     DEFAULT_GPUS_PER_NODE,
+    EXPERTS_UNKNOWN,
     LARGEST_COUNT,
-    NO_EXPERTS,
     PLAN_COLUMNS,
     SETTLED_BY,
     peak_tflops,
     resolve_plans,
 )
-from calib.forecast.scenario.hugging_face import Experts
 from calib.forecast.scenario.schema import Island, Model, Scenario, did_you_mean
 from calib.warehouse.devices import Catalogue, Device
 from calib.warehouse.dtypes import DTYPES, canonical_dtype
@@ -27,7 +26,6 @@ from calib.warehouse.errors import InputError
 
 FLOPS_PER_TFLOP = 1e12
 FLOPS_PER_PARAM = 6  # a token's multiply and add: once forward, twice backward
-ATTENTION_FLOPS = 12  # a token, layer, unit of width and key: two products, both ways, with no causal halving
 PASSES = 3  # the step's FLOPs over the forward pass's
 BATCH_TOLERANCE = 1e-6
 _SHAPE = tuple(field.name for field in fields(Architecture))
@@ -46,6 +44,11 @@ class ResolvedIsland:
     n_gpus: int
     usd_per_node_hour: float | None
     run: pl.DataFrame  # its row of a run table, without the batch
+
+    @property
+    def nvlink_domain(self) -> int:
+        """The GPUs that one NVLink fabric joins."""
+        return int(self.stated("nvlink_domain", max(self.device.nvlink_domain or 0, self.gpus_per_node)))
 
     def stated(self, column: str, default: Any = None) -> Any:
         """What the scenario says of a column."""
@@ -72,9 +75,9 @@ class Job:
         return sum(site.n_gpus for site in self.sites)
 
     @property
-    def has_experts(self) -> bool:
-        """Whether a token uses only some of the parameters."""
-        return self.n_params != self.n_active_params
+    def has_unknown_experts(self) -> bool:
+        """Whether a token uses only some of the parameters, and no architecture says which."""
+        return self.n_params != self.n_active_params and not (self.architecture and self.architecture.n_experts)
 
     @property
     def sequences(self) -> int | None:
@@ -84,18 +87,20 @@ class Job:
 
     @property
     def attention_flops_per_token(self) -> float:
-        """What attention's scores add to 6·N; 0 unless a dense architecture is known."""
+        """What attention's scores add to 6·N, with no causal halving; 0 unless the architecture is known."""
         shape, length = self.architecture, self.scenario.training.seq_len
         return (
-            ATTENTION_FLOPS * shape.n_layers * shape.d_model * length
-            if shape and length and not self.has_experts
-            else 0.0
+            FLOPS_PER_PARAM * shape.score_products(length) if shape and length and not self.has_unknown_experts else 0.0
         )
 
     @property
     def flops_per_token(self) -> float | None:
         """The FLOPs that MFU counts."""
-        return self.n_active_params and FLOPS_PER_PARAM * self.n_active_params + self.attention_flops_per_token
+        predicting = self.architecture.mtp_active_params if self.architecture else 0
+        return (
+            self.n_active_params
+            and FLOPS_PER_PARAM * (self.n_active_params + predicting) + self.attention_flops_per_token
+        )
 
     def peak_flops(self, sites: Sequence[ResolvedIsland]) -> float | None:
         """The dense peak of some islands together, if all of their datasheets give one."""
@@ -104,8 +109,8 @@ class Job:
 
     def why_no_step(self, *, needs_batch: bool = True) -> str | None:
         """What keeps the step from being modelled."""
-        if self.has_experts:
-            return f"{NO_EXPERTS}, so it gets the 6·N·D figures only"
+        if self.has_unknown_experts:
+            return f"{EXPERTS_UNKNOWN} in [model], or a preset or hf_config"
         needs = {
             "a preset, an hf_config or a shape in [model]": self.architecture,
             "seq_len": self.scenario.training.seq_len,
@@ -133,12 +138,12 @@ def _run(*tables: object) -> pl.DataFrame:
     return pl.DataFrame([pl.Series(name, [cell(name)], dtype, strict=False) for name, dtype in PLAN_COLUMNS.items()])
 
 
-def _base(model: Model, config: Architecture | Experts | None) -> Architecture | None:
+def _base(model: Model, config: Architecture | None) -> Architecture | None:
     """The preset or config, which the keys of [model] outrank."""
     base = find_preset(model.preset) if model.preset is not None else config
     if model.preset is not None and base is None:
         raise InputError(f"[model] there is no preset {model.preset!r}. {did_you_mean(model.preset, PRESETS)}")
-    return base if isinstance(base, Architecture) else None
+    return base
 
 
 def _architecture(run: pl.DataFrame, plan: pl.DataFrame) -> Architecture | None:
@@ -149,11 +154,9 @@ def _architecture(run: pl.DataFrame, plan: pl.DataFrame) -> Architecture | None:
     return Architecture(**{name: plan[name].item() for name in _SHAPE})
 
 
-def _parameters(model: Model, shape: Architecture | None, config: object) -> tuple[float | None, float | None]:
-    experts = config if isinstance(config, Experts) else None
-    counted = experts or shape
-    total = model.n_params or (counted.n_params if counted else None)
-    active = model.n_active_params or (experts.n_active_params if experts else total)
+def _parameters(model: Model, shape: Architecture | None) -> tuple[float | None, float | None]:
+    total = model.n_params or (shape.n_params if shape else None)
+    active = model.n_active_params or (total * (shape.n_active_params / shape.n_params) if shape and total else total)
     if total and active and active > total:
         raise InputError(f"[model] n_active_params ({active:.4g}) is more than n_params ({total:.4g}).")
     return total, active
@@ -175,7 +178,11 @@ def _with_datasheet(island: Island, catalogue: Catalogue, place: str) -> tuple[D
     if not figures:
         return catalogue.resolve(island.gpu), catalogue
     if "peak_tflops" in figures:
-        figures["peak_tflops"] = (known.peak_tflops if known else {}) | _peaks(figures["peak_tflops"], place)
+        peaks, sustained = _peaks(figures["peak_tflops"], place), known.sustained_tflops if known else {}
+        figures["peak_tflops"] = (known.peak_tflops if known else {}) | peaks
+        # A sustained rate was measured under the old peak. Attention's is of bf16.
+        kept = {key: rate for key, rate in sustained.items() if (key if key in DTYPES else "bf16") not in peaks}
+        figures.setdefault("sustained_tflops", kept)
     name = f"{known.name} (modified in {place})" if known else catalogue.resolve(island.gpu).id
     inherited = msgspec.to_builtins(known) if known else {}
     entry = {**inherited, "source": "the scenario", **figures, "name": name, "aliases": ()}
@@ -206,7 +213,7 @@ def _sites(
     for island, name in zip(scenario.island, _names(scenario.island, catalogue), strict=True):
         place = f"island {len(sites) + 1}"
         device, catalogue = _with_datasheet(island, catalogue, place)
-        gpus_per_node = island.gpus_per_node or DEFAULT_GPUS_PER_NODE
+        gpus_per_node = island.gpus_per_node or device.gpus_per_node or DEFAULT_GPUS_PER_NODE
         nodes, n_gpus = _size(island, gpus_per_node, place)
         per_gpu = island.usd_per_gpu_hour
         price = island.usd_per_node_hour if per_gpu is None else per_gpu * gpus_per_node
@@ -246,7 +253,7 @@ def _check_known(site: ResolvedIsland, catalogue: Catalogue, measured: Collectio
 def resolve_job(
     scenario: Scenario,
     catalogue: Catalogue,
-    config: Architecture | Experts | None = None,
+    config: Architecture | None = None,
     measured: Collection[str] = (),
 ) -> Job:
     """The job that a scenario describes. `config` is what its `hf_config` holds; `measured` devices have models."""
@@ -256,7 +263,7 @@ def resolve_job(
     if fault := plan["fault"].item():
         raise InputError(f"{fault}.")
     architecture = _architecture(run, plan)
-    n_params, n_active_params = _parameters(scenario.model, architecture, config)
+    n_params, n_active_params = _parameters(scenario.model, architecture)
     sites, catalogue = _sites(scenario, shared, catalogue)
     for site in sites:
         _check_known(site, catalogue, measured)

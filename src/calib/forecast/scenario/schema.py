@@ -3,9 +3,11 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from calib.forecast.scenario.defaults import LARGEST_COUNT
 from calib.warehouse.devices import Device
@@ -13,6 +15,7 @@ from calib.warehouse.errors import InputError
 
 SMALLEST, LARGEST = 1e-12, 1e24  # keep products of inputs finite; they refuse TOML's `inf` and `nan` too
 Count = Annotated[int, msgspec.Meta(ge=1, le=LARGEST_COUNT)]
+Size = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]  # 0 switches a preset's off
 Positive = Annotated[float, msgspec.Meta(ge=SMALLEST, le=LARGEST)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=LARGEST)]
 Fraction = Annotated[float, msgspec.Meta(ge=SMALLEST, le=1)]
@@ -34,6 +37,18 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     mlp: str | None = None
     vocab_size: Count | None = None
     tied_embeddings: bool | None = None
+    n_experts: Size | None = None
+    experts_per_token: Count | None = None
+    d_ff_expert: Count | None = None
+    d_ff_shared: Size | None = None
+    n_dense_layers: Size | None = None
+    q_lora_rank: Size | None = None
+    kv_lora_rank: Size | None = None
+    qk_head_dim: Count | None = None
+    v_head_dim: Count | None = None
+    window: Size | None = None
+    n_window_layers: Size | None = None
+    n_mtp_layers: Size | None = None
 
 
 class Training(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,7 +61,10 @@ class Training(msgspec.Struct, frozen=True, kw_only=True):
     micro_batch: Count | None = None
     grad_accum: Count | None = None
     precision: str | None = None
+    precision_recipe: str | None = None
+    routing: str | None = None
     recompute: str | bool | None = None
+    recompute_modules: str | None = None
     compile: bool | None = None
     attention_kernel: str | None = None
     state_bytes_per_param: Annotated[float, msgspec.Meta(ge=4, le=LARGEST)] = 16.0
@@ -60,11 +78,18 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     tp: Count | None = None
     pp: Count | None = None
     cp: Count | None = None
+    ep: Count | None = None
     pp_interleave: Count | None = None
     pp_schedule: str | None = None
     sequence_parallel: bool | None = None
     sharding: str | None = None
     zero_stage: Annotated[int, msgspec.Meta(ge=0, le=3)] | None = None
+    fsdp_group: Count | None = None
+    dispatcher: str | None = None
+    cp_comm: str | None = None
+    tp_overlap: bool | None = None
+    dp_overlap: bool | None = None
+    ep_overlap: bool | None = None
 
 
 class IslandLayout(Layout, frozen=True, kw_only=True):
@@ -82,11 +107,13 @@ class Island(msgspec.Struct, frozen=True, kw_only=True):
     nodes: Count | None = None
     n_gpus: Count | None = None
     gpus_per_node: Count | None = None
+    nvlink_domain: Count | None = None
     network_gbit_per_gpu: Positive | None = None
     usd_per_node_hour: Amount | None = None
     usd_per_gpu_hour: Amount | None = None
     cluster: str | None = None
     framework: str | None = None
+    version: str | None = None
     datasheet: dict[str, Any] | None = None
     layout: IslandLayout = IslandLayout()
 
@@ -171,10 +198,13 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]}?" if nearest else f"The choices are {', '.join(words)}."
 
 
-def parse_scenario(text: str) -> Scenario:
-    """A scenario from its TOML text."""
+def parse_scenario(source: str | Mapping[str, Any]) -> Scenario:
+    """A scenario from its TOML text, or from a dictionary of its tables."""
     try:
-        document = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
+        # A no-break space comes with text that was pasted from a web page.
+        document = (
+            tomllib.loads(source.replace("\N{NO-BREAK SPACE}", " ")) if isinstance(source, str) else _plain(source)
+        )
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"this is not valid TOML: {error}.") from None
     if isinstance(document.get("island"), dict):  # `[island]` for `[[island]]`
@@ -184,6 +214,15 @@ def parse_scenario(text: str) -> Scenario:
         return msgspec.convert(document, Scenario, strict=False)  # so that 4e3 is a whole number
     except msgspec.ValidationError as error:
         raise InputError(f"{error}.") from None
+
+
+def _plain(value: Any) -> Any:
+    """A caller's value as TOML would give it: without NumPy's scalars, paths, or keys that are None."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return value.item() if isinstance(value, np.generic) else str(value) if isinstance(value, PurePath) else value
 
 
 def _check_keys(table: Mapping[str, Any], name: str) -> None:

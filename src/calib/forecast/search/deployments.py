@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from calib.forecast.correction.forecaster import Forecaster
+from calib.forecast.correction.forecaster import BALANCED, Forecaster
 from calib.forecast.report.batch_split import Indices, shortest_steps
 from calib.forecast.report.metrics import SECONDS_PER_HOUR
 from calib.forecast.report.reliability import overhead
 from calib.forecast.report.warnings import input_warnings
 from calib.forecast.scenario.job import Job
-from calib.forecast.search.layouts import Option, island_options
+from calib.forecast.search.layouts import USUAL, Option, island_options
 from calib.forecast.step import diloco
 from calib.forecast.step.config_arrays import Floats
 from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema
@@ -137,10 +137,9 @@ def _islands(options: Sequence[Option], counts: Floats, inner_s: float) -> Itera
 
 
 def _describe(job: Job, island: dict[str, Any], share: float) -> str:
-    option, usual = island["option"], {"tp": 1, "pp": 1, "pp_interleave": 1, "sharding": "none", "recompute": "none"}
-    keys = [key for key in ("dp", *usual, "micro_batch") if island[key] != usual.get(key)]
+    option, keys = island["option"], [key for key, usual in USUAL.items() if island[key] != usual]
     nodes = f"{option.nodes} node{'s' * (option.nodes > 1)} of {job.sites[option.pool].name}"
-    settings = " ".join(f"{key}={island[key]}" for key in keys)
+    settings = " ".join(f"{key}={str(island[key]).lower()}" for key in keys)
     return f"{island['count']} × {nodes} ({settings}; {share:.1%} of the batch{' each' * (island['count'] > 1)})"
 
 
@@ -178,6 +177,8 @@ def _check(job: Job) -> int:
 def _remarks(job: Job, granules: Sequence[int]) -> Iterator[str]:
     if not job.scenario.diloco:
         yield "With no [diloco] table, only plans on one island were tried."
+    if job.architecture and job.architecture.n_experts:
+        yield f"{BALANCED[0].upper()}{BALANCED[1:]}."
     if not job.scenario.training.tokens:
         yield f"With no tokens in [training], the cost is that of {NOMINAL_TOKENS:,.0f} tokens."
     for site, granule in zip(job.sites, granules, strict=True):

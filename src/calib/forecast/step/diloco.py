@@ -8,8 +8,8 @@ import numpy as np
 from calib.forecast.scenario.schema import Diloco
 from calib.forecast.step.config_arrays import Floats
 from calib.forecast.step.graph import add_step
-from calib.forecast.step.layer_costs import BYTES_PER_GBIT
 from calib.forecast.step.schedule import Schedule
+from calib.forecast.step.transfers import BYTES_PER_GBIT
 from calib.timeline.graph import After, Graph
 
 MS_PER_S = 1e3

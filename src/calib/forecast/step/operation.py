@@ -18,10 +18,13 @@ Phase = Literal["start", "forward", "head_forward", "head_backward", "backward",
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
-    """A transfer's cost inside a node and between nodes. The two are pipelined, so the slower counts."""
+    """A transfer's cost inside an NVLink domain and between domains. The two are pipelined, so the slower counts."""
 
     inside: Cost
     across: Cost
+
+    def __add__(self, other: "Transfer") -> "Transfer":
+        return Transfer(self.inside + other.inside, self.across + other.across)
 
     def __mul__(self, count: Floats | Flags | float) -> "Transfer":
         return Transfer(self.inside * count, self.across * count)
@@ -35,6 +38,16 @@ class Beside:
 
 
 @dataclass(frozen=True, slots=True)
+class Behind:
+    """Where it is `enabled`, all but a share of the operation hides behind other work, for as long as that lasts."""
+
+    work_s: Floats
+    enabled: Flags
+    exposed: float
+    parameter: str  # corrects the log odds of the exposed share
+
+
+@dataclass(frozen=True, slots=True)
 class Operation:
     """Work of one kind, for many plans at once."""
 
@@ -42,7 +55,7 @@ class Operation:
     cost: Cost | Transfer
     stream: str = "compute"
     scaled_by: Powers = field(default_factory=dict)
-    overlap: Beside | None = None  # with none, the pass waits for it
+    overlap: Beside | Behind | None = None  # with none, the pass waits for it
     name: str | None = None  # in the graph, if not its part's
 
     @property
@@ -50,7 +63,7 @@ class Operation:
         """Its cost; of a transfer, the slower leg's."""
         cost = self.cost
         return (
-            np.where(cost.inside[0] >= cost.across[0], cost.inside, cost.across) if isinstance(cost, Transfer) else cost
+            np.where(cost.across[0] > cost.inside[0], cost.across, cost.inside) if isinstance(cost, Transfer) else cost
         )
 
     def times(self, count: Floats | Flags | float) -> "Operation":

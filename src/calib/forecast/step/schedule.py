@@ -10,7 +10,7 @@ import numpy as np
 
 from calib.forecast.step.config_arrays import Floats, PlanArrays
 from calib.forecast.step.layer_costs import PRIOR_WIDTHS
-from calib.forecast.step.operation import Beside, Operation, Operations, Phase, Transfer
+from calib.forecast.step.operation import Behind, Beside, Operation, Operations, Phase, Transfer
 
 UNCORRECTED: Floats = np.zeros(len(PRIOR_WIDTHS))
 BOTTLENECKS = ("compute", "communication", "pipeline", "host")  # a stream of any other name is communication
@@ -131,27 +131,48 @@ def _kind(stream: str) -> str:
 
 
 def schedule(plans: PlanArrays, operations: Operations, theta: Floats = UNCORRECTED) -> Schedule:
-    """Lay out plans' operations under a correction. Each row of `theta` gives a row of times."""
-    logs = dict(zip(PRIOR_WIDTHS, np.moveaxis(theta, -1, 0)[..., None], strict=True))
+    """Lay out plans' operations under a correction. `theta` may have leading axes, of trials and plans."""
+    logs = dict(zip(PRIOR_WIDTHS, np.moveaxis(np.atleast_2d(theta), -1, 0), strict=True))
+    whole = np.exp(logs["step"] + logs["routed_step"] * plans.routed)
     inside, across = np.exp(logs["inside_nodes"]), np.exp(logs["across_nodes"])
 
     def corrected(operation: Operation) -> Floats:
-        cost = operation.cost
+        cost, overlap = operation.cost, operation.overlap
         seconds = (
             np.maximum(inside * cost.inside[0], across * cost.across[0]) if isinstance(cost, Transfer) else cost[0]
         )
-        return np.asarray(
-            seconds * np.exp(logs["step"] + sum(logs[name] * power for name, power in operation.scaled_by.items()))
-        )
+        if powers := [logs[name] * power for name, power in operation.scaled_by.items() if np.any(power)]:
+            seconds = seconds * np.exp(sum(powers))
+        if isinstance(overlap, Behind) and overlap.enabled.any():
+            hidden = (
+                seconds
+                * overlap.enabled
+                / (1 + np.exp(logs[overlap.parameter]) * overlap.exposed / (1 - overlap.exposed))
+            )
+            seconds = seconds - hidden + (overlapped_time(overlap.work_s, hidden) - overlap.work_s).clip(min=0)
+        return np.asarray(seconds * whole)
 
     def timed(phase: list[Operation]) -> Pass:
         seconds: dict[Slot, Floats] = {}
         for each in phase:
-            slot = Slot(each.name or each.part.replace("_", " "), each.part, each.stream, each.overlap)
+            beside = each.overlap if isinstance(each.overlap, Beside) else None
+            slot = Slot(each.name or each.part.replace("_", " "), each.part, each.stream, beside)
             seconds[slot] = seconds.get(slot, 0.0) + corrected(each)
         return Pass(seconds)
 
     return Schedule(plans, {name: timed(phase) for name, phase in operations.items()})
+
+
+def parameters_used(plans: PlanArrays, operations: Operations) -> set[str]:
+    """The parameters of the correction that some plan's time depends on."""
+    used = {"step", "routed_step"} if plans.routed.any() else {"step"}
+    for each in (each for phase in operations.values() for each in phase):
+        used |= {name for name, power in each.scaled_by.items() if np.any(power)}
+        if isinstance(each.cost, Transfer):
+            used |= {"inside_nodes", "across_nodes"}
+        if isinstance(each.overlap, Behind) and each.overlap.enabled.any():
+            used.add(each.overlap.parameter)
+    return used
 
 
 def calibrated_share(plans: PlanArrays, operations: Operations) -> Floats:
