@@ -28,7 +28,7 @@ def diff(
         raise CalibError(f"Can't compare by {by!r}. Choose part, operator, kernel or shape.")
     with context.database.reading() as connection:
         files = breakdown.trace_files(connection)
-        ids = [_source_ids(files, side) for side in (before, after)]
+        ids = [find_traces(files, side) for side in (before, after)]
         old, new = (_read_side(connection, side) for side in ids)
         if by == "kernel":
             traces.require_kernels(connection, ids[0] + ids[1], totals=True)
@@ -56,7 +56,8 @@ def _read_side(connection: Connection, source_ids: Sequence[int]) -> Side:
     return Side(steps, kernels.clear() if lacking else kernels, breakdown.calls(connection, selection, by_step=True))
 
 
-def _source_ids(files: pl.DataFrame, side: Traces) -> list[int]:
+def find_traces(files: pl.DataFrame, side: Traces) -> list[int]:
+    """The source ids that ids, jobs, files or folders stand for, among the rows of `trace_files`."""
     names = [side] if isinstance(side, int | str | os.PathLike) else list(side)
     if not names:
         raise CalibError("A side of the comparison is empty. Give a source id, a job, a file or a folder.")

@@ -44,10 +44,10 @@ def forecast(
         )
     if scenario is None or table is not None or sweep or trace or map or set or decimal:
         raise CalibError("as_run goes with a scenario, and nothing else.")
-    from calib.commands.diff import _source_ids
+    from calib.commands.diff import find_traces
 
     with context.database.reading() as connection:
-        steps = traces.step_rows(connection, traces.Selection(_source_ids(breakdown.trace_files(connection), as_run)))
+        steps = traces.step_rows(connection, traces.Selection(find_traces(breakdown.trace_files(connection), as_run)))
         files = sources.listing(connection)
     with forecasting.read_job(Knowledge(None, context.catalogue, None), scenario) as job:
         return traced_runs(job, steps, files)
