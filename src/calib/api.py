@@ -504,7 +504,7 @@ class Warehouse:
 
     def forecast(
         self,
-        scenario: PathLike | None = None,
+        scenario: PathLike | Mapping[str, Any] | None = None,
         *,
         table: PathLike | pl.DataFrame | None = None,
         sweep: bool = False,
@@ -513,11 +513,12 @@ class Warehouse:
         map: Mapping[str, str] | None = None,
         set: Mapping[str, object] | None = None,
         decimal: Decimal | None = None,
+        as_run: int | PathLike | Iterable[int | PathLike] | None = None,
     ) -> pl.DataFrame:
         """A scenario's figures, one to a row; or the step time of each row of a run table. It needs no warehouse.
 
         Args:
-            scenario: A TOML file; see examples/.
+            scenario: A TOML file, or a dictionary of its tables; see examples/.
             table: A run table, as a file or a frame, in place of a scenario.
             sweep: Give the scenario's step at each batch size instead.
             trace: Write the step's graph to this file, for Perfetto.
@@ -525,6 +526,7 @@ class Warehouse:
             map: The table's own column names, and what calib calls them.
             set: Columns to add to the table, and their value.
             decimal: The table's decimal mark, where it is ambiguous.
+            as_run: Stored traces of the scenario, by source id, job or path. The result is then their run table.
 
         >>> warehouse.forecast(table="inputs/runs.csv")["predicted_step_time_s"].null_count()
         0
@@ -541,11 +543,12 @@ class Warehouse:
             map=map,
             set=set,
             decimal=decimal,
+            as_run=as_run,
         )
 
     def search(
         self,
-        scenario: PathLike,
+        scenario: PathLike | Mapping[str, Any],
         *,
         keep: float = 0.99,
         plot: PathLike | None = None,
@@ -554,7 +557,7 @@ class Warehouse:
         """The deployments that no other beats in both throughput and cost, from the fastest. It needs no warehouse.
 
         Args:
-            scenario: A TOML file whose islands are pools of nodes.
+            scenario: A TOML file whose islands are pools of nodes, or a dictionary of its tables.
             keep: The share of the best throughput that the cheapest plan must keep.
             plot: Draw the front in this HTML file.
             calibration: An earlier calibration's id. The default is the latest.

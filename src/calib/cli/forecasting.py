@@ -17,6 +17,7 @@ from calib.cli.options import (
     SetOption,
     pairs,
 )
+from calib.cli.output import emit
 
 app = typer.Typer()
 
@@ -27,6 +28,10 @@ def forecast(
     table: Annotated[Path | None, typer.Option(metavar="FILE", help="Forecast each row of a run table.")] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Show the scenario's step at each batch size.")] = False,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the step as a Chrome trace.")] = None,
+    as_run: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TRACES", help="Give stored traces of this scenario as a run table: an id, job or path."),
+    ] = None,
     calibration: CalibrationOption = None,
     renames: MapOption = None,
     constants: SetOption = None,
@@ -40,8 +45,8 @@ def forecast(
         raise typer.BadParameter("give either a SCENARIO or --table FILE.")
     if scenario and (renames or constants or decimal):
         raise typer.BadParameter("--map, --set and --decimal go with --table.")
-    if (table is not None) + sweep + (trace is not None) > 1:
-        raise typer.BadParameter("choose one of --table, --sweep and --trace.")
+    if (table is not None) + sweep + (trace is not None) + bool(as_run) > 1:
+        raise typer.BadParameter("choose one of --table, --sweep, --trace and --as-run.")
     from calib.api import Warehouse
     from calib.cli import forecasting_views as views
 
@@ -54,8 +59,12 @@ def forecast(
         map=pairs(renames, "--map"),
         set=pairs(constants, "--set"),
         decimal=decimal.value if decimal else None,
+        as_run=as_run or None,
     )
-    if table:
+    if as_run:
+        emit(rows, format, view=lambda runs: runs.select("run_id", "gpu", "n_gpus", "measured_at", "step_time_s"))
+        suggest("the same with --format csv > runs.csv, then calib ingest runs.csv && calib fit")
+    elif table:
         views.show_runs(rows, format, everything=everything)
         suggest("calib ingest RUNS.csv && calib fit, so that each run that you time improves the next forecast")
     elif sweep:
