@@ -87,12 +87,18 @@ class Catalogue:
         for device_id, entry in entries.items():
             if not isinstance(entry, Mapping):
                 raise InputError(f"{origin}: device {device_id!r} must be a table of figures.")
-            known = msgspec.to_builtins(devices.pop(device_id, Device(id=device_id, name=device_id)))
+            known = devices.pop(device_id, Device(id=device_id, name=device_id))
             try:
-                devices[device_id] = msgspec.convert({**known, **entry, "id": device_id}, Device)
+                device = msgspec.convert({**msgspec.to_builtins(known), **entry, "id": device_id}, Device)
             except msgspec.ValidationError as error:
                 fields = ", ".join(Device.__struct_fields__[1:])
                 raise InputError(f"{origin}: device {device_id!r}: {error}. The keys are {fields}.") from None
+            if "sustained_tflops" not in entry:  # a rate that was measured under another peak no longer holds
+                rates = {
+                    name: rate for name, rate in known.sustained_tflops.items() if known.peak(name) == device.peak(name)
+                }
+                device = msgspec.structs.replace(device, sustained_tflops=rates)
+            devices[device_id] = device
         return Catalogue(devices)
 
     def continuing(self, stored_ids: Collection[str]) -> "Catalogue":

@@ -111,6 +111,11 @@ def test_users_add_devices_and_correct_figures():
     assert (catalogue.resolve("NVIDIA A40").power_w, catalogue.resolve("NVIDIA A40").sms) == (250, 84)
 
 
+def test_a_corrected_peak_drops_the_rates_that_were_measured_under_the_old_one():
+    entries = {"h100_sxm": {"peak_tflops": {"bf16": 800, "fp8": 1979}}}
+    assert list(CATALOGUE.extended(entries, "calib.toml").resolve("h100").sustained_tflops) == ["fp8"]
+
+
 @pytest.mark.parametrize("entry", [{"peak": 3}, {"memory_gib": -1}, 7])
 def test_a_bad_entry_names_its_file_and_device(entry):
     with pytest.raises(InputError, match=r"calib\.toml: device 'x1'"):
