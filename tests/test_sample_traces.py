@@ -50,9 +50,14 @@ def test_every_sample_lands_with_no_warning(ingested):
     assert set(data["status", "message"].rows()) == {("added", None)}
 
 
-def test_drift_finds_the_planted_regression_and_nothing_else(ingested):
+def test_drift_finds_the_planted_regressions_and_nothing_else(ingested):
     path, _ = ingested
-    (change,) = Warehouse(path).drift().filter(pl.col("verdict") != "stable").to_dicts()
-    assert (change["op"], change["device"], change["verdict"]) == ("all_reduce", "h100_sxm", "drift")
-    assert change["week"] == date.fromisocalendar(2026, 51, 1)
-    assert change["ratio_low"] < 1.18 < change["ratio_high"]
+    changes = Warehouse(path).drift().drop_nulls("direction")
+    network, kernel = changes.filter("gate").sort("week").to_dicts()
+    assert set(changes["cause_id"]) == {network["change_id"], kernel["change_id"]}
+    assert (network["op"], network["device"], network["verdict"]) == ("all_reduce", "h100_sxm", "drift")
+    assert network["week"] == date.fromisocalendar(2026, 51, 1)
+    assert network["ratio_low"] < 1.18 < network["ratio_high"]
+    assert (kernel["device"], kernel["after"]) == ("a100_sxm_80gb", "2026-W52")
+    assert kernel["affected"].startswith("synthetic_flash_bwd")
+    assert kernel["affected_ratio"] == pytest.approx(2, rel=0.03)

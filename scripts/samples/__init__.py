@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from scripts.samples import nccl_logs, runs, traces
-from scripts.samples.machines import MACHINES, WEEKS
+from scripts.samples.machines import MACHINES, SLOW_KERNEL, WEEKS
+
+JOB_WEEKS = 4  # of the job that gets the slow kernel; the others are traced once
 
 
 def synthetic_files() -> Iterator[tuple[str, str]]:
@@ -14,5 +16,6 @@ def synthetic_files() -> Iterator[tuple[str, str]]:
             folder = f"{machine.key}/{week:%G-W%V}"
             yield f"{folder}/nccl.log", nccl_logs.weekly_log(machine, week)
             yield f"{folder}/sweep.json.gz", traces.sweep(machine, week)
-        for rank, trace in enumerate(traces.job(machine, WEEKS[-1])):
-            yield f"{machine.key}/{WEEKS[-1]:%G-W%V}/job/rank{rank}.json.gz", trace
+            if week in (WEEKS[-JOB_WEEKS:] if machine.key == SLOW_KERNEL[0] else WEEKS[-1:]):
+                for rank, trace in enumerate(traces.job(machine, week)):
+                    yield f"{folder}/job/rank{rank}.json.gz", trace

@@ -10,11 +10,14 @@ SEED = 2026
 WEEKS = tuple(datetime(2026, 11, 16, 2, tzinfo=UTC) + timedelta(weeks=index) for index in range(6))
 GPUS_PER_NODE = 8
 
-# The one regression: a new NCCL comes in the fifth week, and on one cluster its all_reduce is slower.
+# One regression: a new NCCL comes in the fifth week, and on one cluster its all_reduce is slower.
 UPGRADE_WEEK = WEEKS[4]
 NCCL_BEFORE, NCCL_AFTER = 22807, 22902
 REGRESSED = ("h100", "all_reduce")
 SLOWDOWN = 1.18
+# The other: in the last week's traces of one cluster, one kernel is slower.
+SLOW_KERNEL = ("a100", WEEKS[-1], "synthetic_flash_bwd")
+KERNEL_SLOWDOWN = 2.0
 
 # Standard deviations of log time: between shapes, which no model can learn; between weeks; and between calls.
 SHAPE_NOISE, WEEK_NOISE, CALL_NOISE = 0.03, 0.004, 0.01
@@ -80,4 +83,5 @@ def _factor(deviation: float, *subject: object) -> float:
 def observed(machine: Machine, week: datetime, op: str, shape: object, calls: random.Random) -> float:
     """The factor by which one call differs from its formula."""
     lasting = _factor(SHAPE_NOISE, machine.key, op, shape) * _factor(WEEK_NOISE, machine.key, op, week.isoformat())
+    lasting *= KERNEL_SLOWDOWN if (machine.key, week, op) == SLOW_KERNEL else 1
     return lasting * calls.lognormvariate(0, CALL_NOISE)

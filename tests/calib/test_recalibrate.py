@@ -103,7 +103,7 @@ def test_weekly_runs_with_a_failure_end_with_the_models_of_one_run(tmp_path, mon
         write_week(tmp_path / "data", week, slowdown=1.2 if week >= 4 else 1)
         if week == 3:
             with monkeypatch.context() as patch:
-                patch.setattr(calib.Warehouse, "fit", lambda *_, **__: 1 / 0)
+                patch.setattr("calib.commands.recalibrate.fit", lambda *_, **__: 1 / 0)
                 with pytest.raises(ZeroDivisionError):
                     weekly.recalibrate(tmp_path / "data", out=tmp_path / "weekly", jobs=1)
         else:
@@ -128,8 +128,9 @@ def test_each_recipes_command_runs_with_the_example_settings(cli, tmp_path, no_p
     assert list(tmp_path.glob("**/report/models.json"))
 
 
-def test_the_demo_finds_its_planted_regression_and_nothing_else(cli, tmp_path):
+def test_the_demo_finds_its_planted_regressions_and_nothing_else(cli, tmp_path):
     done = cli("recalibrate", ROOT / "sample_traces", "--out", "report", "--gate")
-    assert (done.status, done.err.count("calib accept"), "warning" in done.err) == (3, 1, False), done.err
+    assert (done.status, done.err.count("calib accept"), "warning" in done.err) == (3, 2, False), done.err
     assert "all_reduce bf16 on h100_sxm" in done.err
+    assert "synthetic_flash_bwd" in done.err
     assert str(tmp_path / "report/index.html") in done.err
