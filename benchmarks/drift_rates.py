@@ -1,15 +1,17 @@
 """How often `calib drift` cries wolf, and how soon it finds a planted change, on simulated weeks.
 
-    python benchmarks/drift_rates.py [--seed 0]
+    python benchmarks/drift_rates.py [--seed 0] [--only cases|small]
 
 Calls vary by 3% and whole weeks by 1%, unless a case says otherwise. Planted series share each warehouse with
-quiet ones, because false-discovery control asks more of a change that stands alone.
+quiet ones, because false-discovery control asks more of a change that stands alone. Small sites have
+only their own few series to learn their noise from, so each of them is a warehouse of its own.
 """
 
 import argparse
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +75,21 @@ def slow_node(factor: float) -> Callable[[int, pl.DataFrame], np.ndarray]:
     return lambda _, rows: np.where(rows["hosts"].str.contains("n07"), factor, 1)
 
 
+def scales(_: np.random.Generator) -> Callable[[int], pl.DataFrame]:
+    sweep = pl.DataFrame({"bytes": SIZES, "time_us": 20 + SIZES / 1e5})
+    rows = sweep.join(pl.DataFrame({"nodes": 2 ** np.arange(6)}), how="cross").with_columns(
+        op=pl.lit("all_reduce"), dtype=pl.lit("fp32"), device=pl.lit("h100_sxm"), ranks=8 * pl.col("nodes")
+    )
+    return lambda _: rows
+
+
+def slow_scale(_: int, rows: pl.DataFrame) -> np.ndarray:
+    return np.where((rows["nodes"] == 16) & (rows["bytes"] >= 2**28), 2, 1)
+
+
+SMALL_SERIES, SMALL_SDS, SMALL_WEEKS = (3, 6, 10), (0.02, 0.03, 0.05), 26
+SMALL_COMPARISONS = 1500  # in each setting
+
 CASES = (
     Case("No change, 40 shapes", same_shapes(40), quiet=200, planted=0, weeks=27),
     Case("No change, weeks vary by 2%", same_shapes(40), quiet=50, planted=0, weeks=27, week_sd=0.02),
@@ -86,7 +103,7 @@ CASES = (
     Case("15% step, 100 new shapes a week", new_shapes, lambda *_: 1.15, quiet=60, onset=3, weeks=4),
     Case("1 node of 32 at half speed", node_pairs, slow_node(2), quiet=60),
     Case("1 node of 32 15% slower", node_pairs, slow_node(1.15), quiet=60),
-    Case("No change, only 8 series, weeks vary by 4%", same_shapes(40), quiet=8, planted=0, weeks=27, week_sd=0.04),
+    Case("Large messages at half speed, at 1 scale of 6", scales, slow_scale, quiet=60),
     Case("10% step in the second week", same_shapes(40), lambda *_: 1.1, onset=1, weeks=2),
     Case("10% step, weeks vary by 2%", same_shapes(40), lambda *_: 1.1, weeks=8, week_sd=0.02),
 )
@@ -125,13 +142,30 @@ def describe(case: Case, compared: pl.DataFrame) -> str:
     return f"| {case.name} | {false_alarms} | {(delays == 0).sum()} of {case.planted} | {later} |"
 
 
+def small_sites(series: int, week_sd: float, rng: np.random.Generator) -> str:
+    """The false alarms of many such sites in their first half year."""
+    case = Case("", same_shapes(20), quiet=series, planted=0, weeks=SMALL_WEEKS, week_sd=week_sd)
+    alarms = pl.concat(simulate(case, rng)["alarm"] for _ in range(SMALL_COMPARISONS // series // (SMALL_WEEKS - 1)))
+    return f"{alarms.sum()} ({alarms.sum() / len(alarms):.1%})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0)
-    seed = parser.parse_args().seed
-    print("| Simulated case | False alarms | Found in its first week | Found in all |\n| --- | --- | --- | --- |")
-    for number, case in enumerate(CASES):
-        print(describe(case, simulate(case, np.random.default_rng([seed, number]))), flush=True)
+    parser.add_argument("--only", choices=("cases", "small"))
+    seed, only = attrgetter("seed", "only")(parser.parse_args())
+    if only != "small":
+        print("| Simulated case | False alarms | Found in its first week | Found in all |\n| --- | --- | --- | --- |")
+        for number, case in enumerate(CASES):
+            print(describe(case, simulate(case, np.random.default_rng([seed, number]))), flush=True)
+    if only != "cases":
+        print(
+            f"\n| False alarms in {SMALL_COMPARISONS:,} | Weeks vary by {' | '.join(f'{sd:.0%}' for sd in SMALL_SDS)} |"
+        )
+        print("| --- " * (1 + len(SMALL_SDS)) + "|")
+        for series in SMALL_SERIES:
+            rng = np.random.default_rng([seed, len(CASES), series])
+            print(f"| {series} series | {' | '.join(small_sites(series, sd, rng) for sd in SMALL_SDS)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -237,10 +237,11 @@ def _accuracy(contents: Contents) -> Iterator[Finding]:
     supported = untimed.filter(pl.col("shapes") >= WELL_SUPPORTED_SHAPES)
     others = supported if len(supported) or len(timed) else untimed
     for row in pl.concat([costly, others.top_k(1, by=["mape", "series"])]).iter_rows(named=True):
-        yield _error_of(row, "Least accurate")
+        is_worst = row["time_share_pct"] is not None or row["mape"] == scored["mape"].max()
+        yield _error_of(row, "Least accurate", "" if is_worst else f", the worst with {WELL_SUPPORTED_SHAPES} or more")
 
 
-def _error_of(row: dict[str, Any], topic: str) -> Finding:
+def _error_of(row: dict[str, Any], topic: str, ending: str = "") -> Finding:
     is_run = row["op"] == RUN_OP
     interval = "" if row["mape_low"] is None else f" (95% interval {row['mape_low']:.1f} to {row['mape_high']:.1f})"
     share = "" if row["time_share_pct"] is None else f" takes {row['time_share_pct']:.0f}% of its traces' time"
@@ -248,7 +249,7 @@ def _error_of(row: dict[str, Any], topic: str) -> Finding:
     return Finding(
         topic,
         "plain" if row["mape"] < GOOD_MAPE else "caution",
-        f"{row['series']}{share}: MAPE {row['mape']:.1f}%{interval} over {support}.",
+        f"{row['series']}{share}: MAPE {row['mape']:.1f}%{interval} over {support}{ending}.",
         {"view": "runs", "device": row["device"]} if is_run else {"view": "series", "series": row["series"]},
     )
 

@@ -145,6 +145,7 @@ class DriftDetector:
     def _with_tests(self, trials: list[Trial], moves: list[Move]) -> list[Trial]:
         """Chance goes both ways and a shared change one way, so this week's moves the other way tell the noise too."""
         evidence = {series: state.evidence for series, state in self.states.items()}
+        by_key = {move.key: move for move in moves}
         ordinary = [move for move in moves if not move.is_upgrade]
         noises = {up: WeeklyNoise(evidence, [its for its in ordinary if (its.size > 0) != up]) for up in (False, True)}
 
@@ -154,11 +155,13 @@ class DriftDetector:
             chances = noises[band.move > 0].chances(band.pool or series.pool, member, evidence[series].get(band.name))
             if trial.is_upgrade and band.kind != "scale":
                 return Test(band, np.array([max(LEAST_UPGRADE_SD, quantile(chances, UPGRADE_QUANTILE))]), np.ones(1))
-            tests = (
-                Test(band, SDS, chances, doubt)
-                for doubt in dict.fromkeys([None, _continued_doubt(trial, band, self.margin)])
-            )
-            return min(tests, key=lambda its: its.p_value)
+            alone, doubt = Test(band, SDS, chances), _continued_doubt(trial, band, self.margin)
+            if doubt is None:
+                return alone
+            # How little the doubted periods differ from each other tells the noise, whatever their level.
+            if move := by_key.get((series, band.name)):
+                chances = chances * np.exp(move.log_likelihood())
+            return min(alone, Test(band, SDS, chances / chances.sum(), doubt), key=lambda its: its.p_value)
 
         return [replace(trial, tests=tuple(test(trial, band) for band in trial.comparison.bands)) for trial in trials]
 

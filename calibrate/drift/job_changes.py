@@ -34,8 +34,8 @@ class _Rows:
         return math.log(self.after_us[at] / self.before_us[at])
 
     def name(self, at: int) -> str:
-        name, owner = self._names[int(self.rows["key"][at])], self._names.get(int(self.rows["owner"][at]))
-        return name.replace("_", " ") if at in PART_KEYS else f"{name} (in {owner})" if owner else name
+        name, owner = self._names[int(self.rows["key"][at])], int(self.rows["owner"][at])
+        return f"{name} (in {self._names[owner]})" if owner else name.replace("_", " ") if at in PART_KEYS else name
 
     def told(self, at: int) -> str:
         amount = f"{wording.added(self.deltas_us[at])} a step"
@@ -57,7 +57,7 @@ class _Rows:
 
         def counts(at: int) -> bool:
             """A new kernel whose operator is no slower has only taken another's place."""
-            owner_us = self.sign * self.deltas_us[keys == self.rows["owner"][at]]
+            owner_us = self.sign * self.deltas_us[(keys == self.rows["owner"][at]) & (keys != STEP)]
             return (at in tested or not self.before_us[at]) and bool((2 * owner_us > sizes_us[at]).all())
 
         kernel, operator = (next(filter(counts, self.most(kind)), None) for kind in (Row.KERNEL, Row.OPERATOR))

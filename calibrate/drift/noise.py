@@ -18,9 +18,9 @@ from calib.calibrate.drift.periods import Array, Series
 SDS: Array = np.geomspace(0.008, 0.2, 28)
 
 # These priors are not fitted to real weeks. They were chosen on the simulations of benchmarks/drift_rates.py.
-TYPICAL_SD, WAREHOUSE_WIDTH = 0.012, 0.65  # log-normal
-CHILD_WIDTH, UNRELATED_SHARE = 0.3, 0.1  # a pool around its warehouse, and a band around its pool
-CHANGE_CHANCE, UPGRADE_CHANGE_CHANCE, CHANGE_SCALE = 0.05, 0.5, 0.2  # real changes are Cauchy in log time
+TYPICAL_SD, WAREHOUSE_WIDTH = 0.012, 0.7  # log-normal
+CHILD_WIDTH, UNRELATED_SHARE = 0.2, 0.1  # a pool around its warehouse, and a band around its pool
+CHANGE_CHANCE, UPGRADE_CHANGE_CHANCE, CHANGE_SCALE = 0.03, 0.5, 0.2  # real changes are Cauchy in log time
 RETAINED = 0.98  # of the evidence, from one period to the next
 MOVE_WEIGHT = 0.8  # two successive moves share a period, so each is less than one observation
 ONE_WAY_DEVIATIONS = 1.5

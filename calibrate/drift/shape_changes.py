@@ -62,7 +62,14 @@ def shapes_change(trial: Trial, moved: Sequence[Test], found: Sequence[Test]) ->
     )
     if trial.period.series.op == RUN_OP:
         return _of_runs(trial, change, moved, found)
-    return _of_scales(trial, change, lead, found) if trial.period.series.is_collective else change
+    if trial.period.series.is_collective:
+        return _of_scales(trial, change, lead, found)
+    if is_whole and trial.period.series.timing != "benchmark":
+        at = max(lead.band.members, key=lambda at: lead.log_ratio * comparison.delta_us(np.array([at])))
+        [name] = wording.shape_names(trial.period, medians["shape"][[at]])
+        each = wording.times(math.exp(comparison.before_log_us[at]), medians["time_us"][at])
+        return replace(change, details=f" Costliest: {name} ({each} a call).")
+    return change
 
 
 def _movers(trial: Trial, band: Band) -> Indices:

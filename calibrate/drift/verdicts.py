@@ -17,7 +17,7 @@ Verdict = Literal["drift", "local", "suspect", "stable", "undecided"]
 
 CHANGES: tuple[Verdict, ...] = ("drift", "local", "suspect")
 # Chosen on the simulations of benchmarks/drift_rates.py. A new version makes a real change likelier.
-FALSE_DISCOVERY_RATE, UPGRADE_DISCOVERY_RATE = 0.02, 0.05
+FALSE_DISCOVERY_RATE, UPGRADE_DISCOVERY_RATE = 0.015, 0.05
 WHOLE_SHARE = 2 / 3  # of a period's allowance for error; its other bands divide the rest
 DOUBT_PENALTY = 4  # on the p-value of periods that are pooled because they looked alike
 CONFIDENCE = 0.95
@@ -94,9 +94,8 @@ class Trial:
         """Each test's p-value over its allowance for error, after Benjamini and Hochberg's step among the bands."""
         rate = UPGRADE_DISCOVERY_RATE if self.is_upgrade else FALSE_DISCOVERY_RATE
         p_values = np.array([test.p_value for test in self.tests])
-        if len(p_values) < 2:
-            return np.asarray(p_values / rate)
-        return np.append(p_values[0] / WHOLE_SHARE, _adjusted(p_values[1:]) / (1 - WHOLE_SHARE)) / rate
+        parts = _adjusted(p_values[1:]) if len(p_values) > 2 else p_values[1:]
+        return np.asarray(np.append(p_values[:1] / WHOLE_SHARE, parts / (1 - WHOLE_SHARE)) / rate)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from calib.warehouse.operations import describe_shape, link_bytes
 
 NAMED, NAMED_HOSTS = 3, 4
 LONGEST_NAME = 80
+SMALL_BYTES = 2**22
 FACTOR_FROM = 2.0  # below it, a change reads better as a percentage
 
 
@@ -79,11 +80,11 @@ def scale_and_sizes(shapes: Records) -> str:
 
 
 def bandwidths(period: Period, shapes: Records, before_us: Array, after_us: Array) -> str:
-    """The bus bandwidth at the last of some sizes, and the times too where it is too low to tell much."""
+    """The bus bandwidth at the last of some sizes, and the times too for a small size."""
     carried = pl.when(link_bytes() > 0).then(link_bytes()).otherwise("bytes")
     size_bytes = series_frame(period.series, shapes[-1:], {}).select(carried).item() or 0
     before, after = (size_bytes / time_us[-1] / 1e3 for time_us in (before_us, after_us))
-    latency = f", {times(before_us[-1], after_us[-1])}" if max(before, after) < 10 else ""
+    latency = f", {times(before_us[-1], after_us[-1])}" if dimension(shapes, "bytes")[-1] <= SMALL_BYTES else ""
     return f"{figure(before)} → {figure(after)} GB/s{latency}"
 
 

@@ -201,3 +201,13 @@ def test_a_shared_machine_flags_all_gather_alone(corpus, tmp_path):
         Warehouse(tmp_path / "calib.duckdb").ingest(folder, measured_at=str(monday(week)), jobs=1)
     rows = Warehouse(tmp_path / "calib.duckdb").drift()
     assert dict(rows.select("op", "gate").rows()) == {"all_gather": True, "all_reduce": False, "reduce_scatter": False}
+
+
+def test_a_regression_between_releases_is_named_whatever_is_remarked_of_it(load):
+    rows = [("1.0", "a", 2.0, None), ("1.0", "b", 9.0, "old"), ("1.0", "c", 5.0, None), ("1.1", "a", 3.0, "regression")]
+    rows += [("1.1", "b", 6.0, "old"), ("1.2", "a", 3.0, "regression"), ("1.2", "c", 7.5, None)]
+    table = pl.DataFrame(rows, ["version", "model", "step_time_s", "note"], orient="row")
+    first, second = load([table.with_columns(gpu=pl.lit("h100"), n_gpus=8, framework=pl.lit("x"))]).drift().to_dicts()
+    assert first["summary"].startswith("50.0% slower in model=a n_gpus=8 (2 → 3 s a step)")
+    assert "33.3% faster in model=b" in first["summary"]
+    assert (second["affected"], second["delta_us"]) == ("model=c n_gpus=8", pytest.approx(2.5e6))

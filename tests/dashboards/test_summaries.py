@@ -118,3 +118,32 @@ def test_a_name_is_only_ever_text_in_markdown(name):
     assert {child.type for child in line.children} == {"text", "code_inline"}
     assert f"on {' '.join(name.split())}: 20.0%" in "".join(child.content for child in line.children)
     assert not {"@", "#", "$"} & {letter for child in line.children if child.type == "text" for letter in child.content}
+
+
+def test_slowdowns_come_before_speed_ups_and_the_most_time_first():
+    cases = [("faster", -9e6, 0.2), ("slower", 40.0, 3.0), ("slower", 5e3, 1.1)]
+    rows = [
+        change(number, direction=direction, delta_us=delta_us, affected_ratio=ratio, summary=f"Number {number}.")
+        for number, (direction, delta_us, ratio) in enumerate(cases)
+    ]
+    document = json.loads(as_json(contents(drift=rows), []))
+    assert [row["summary"] for row in document["changes"]] == ["Number 2.", "Number 1.", "Number 0."]
+    assert document["headline"] == "3 changes to review. gemm bf16 on h100_sxm: Number 2."
+
+
+def test_with_no_measurement_the_headline_gives_the_reason_and_not_no_change():
+    text = as_markdown(contents(exclusions=[{"reason": "no sizes", "rows": 9}]), [])
+    assert text.startswith("## calib: nothing could be compared or fitted: every measurement is excluded, most as: no")
+    assert "no change" not in text.lower()
+
+
+def test_a_host_that_is_slow_in_the_first_week_is_in_the_headline():
+    first = SERIES | {"week": "2026-03-02", "period": "2026-W10", "summary": "6.0× slower on host c."}
+    assert as_markdown(contents(cost=[first]), []).splitlines()[0].endswith("h100_sxm: 6.0× slower on host c.")
+
+
+def test_accuracy_leads_with_the_series_that_takes_the_time():
+    shares = {"gemm": (4.0, 70.0), "norm": (15.0, 20.0), "loss": (90.0, 0.1)}
+    made = contents(accuracy=[scored(mape, op=op, time_share_pct=share) for op, (mape, share) in shares.items()])
+    assert sentences(made, "Most time")[0].startswith("gemm bf16 on h100_sxm takes 70% of its traces' time: MAPE 4.0%")
+    assert [text.split()[0] for text in sentences(made, "Least accurate")] == ["norm"]

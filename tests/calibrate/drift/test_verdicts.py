@@ -111,7 +111,7 @@ def test_a_tiny_call_that_two_jobs_share_does_not_speak_for_the_series():
 
 @pytest.mark.parametrize(("before_us", "after_us", "verdict"), [(2.0, 3.0, "undecided"), (200.0, 220.0, "drift")])
 def test_one_tick_of_a_profiler_that_rounds_to_microseconds_is_no_change(before_us, after_us, verdict):
-    weeks = history(gemms(1), [1, 1], calls=1000, call_sd=0)
+    weeks = upgraded(gemms(1), 1, calls=1000, call_sd=0)
     rounded = [week.with_columns(time_us=its) for week, its in zip(weeks, (before_us, after_us), strict=True)]
     assert Judged(rounded).verdicts == [verdict]
 
