@@ -19,6 +19,7 @@ SPECK = {"size": 6, "fill_alpha": 0.5, "line_alpha": 0}
 OUTLINE = {"marker": "diamond", "size": 11, "fill_alpha": 0, "line_width": 1.3}
 WHISKER = {"line_width": 2}
 LINE = {"line_width": 2}
+UNSEEN = {"line_alpha": 0}
 BAR = {"line_width": 9, "line_alpha": 0.25}
 DASHED = {"line_width": 1.3, "line_dash": "dashed"}
 BAND = {"fill_alpha": 0.18, "line_alpha": 0}
@@ -47,7 +48,7 @@ class Layer:
     @property
     def figures(self) -> list[str]:
         """The columns that it adds to a chart's CSV. Labels and joining lines repeat what other layers draw."""
-        repeats = self.element == "Labels" or self.at[0].startswith("previous_")
+        repeats = self.element == "Labels" or self.style is UNSEEN or self.at[0].startswith("previous_")
         return [] if repeats else [*self.fields, *self.at]
 
     @property

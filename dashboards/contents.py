@@ -29,7 +29,7 @@ FRAMES: Mapping[str, Schema] = {
     "held_out": _SERIES | dict(SHAPE_COLUMNS) | _columns(
         text="operator path", real="time_us predicted_us low_us high_us"
     ),
-    "parameters": _SERIES | _columns(text="parameter unit", real="value share_of_peak"),
+    "parameters": _SERIES | _columns(text="parameter unit", real="value share_of_peak", whole="ranks nodes"),
     "drift": _SERIES | _ACCEPTANCE | _columns(
         text="before after verdict direction affected changed_with moved_most to_settle cause_id method path",
         real="ratio ratio_low ratio_high affected_ratio delta_us",
@@ -61,6 +61,22 @@ FRAMES: Mapping[str, Schema] = {
         whole="source_id rank step waited_for straggler",
     ),
     "stragglers": _columns(text="job", real="caused_pct", whole="straggler"),
+    "job_steps": _SERIES | _columns(
+        text="period change_id", real="step_us compute_us exposed_communication_us idle_us"
+    ),
+    "diffs": _columns(
+        text="change_id by name short_name status cause",
+        real="before_us after_us delta_us delta_low_us delta_high_us before_calls after_calls",
+        whole="rank",
+    ),
+    "headroom": _columns(
+        text="change_id operator dtype shape basis hint",
+        real="time_us peak_pct attainable_us recoverable_us",
+        whole="source_id rank calls",
+    ),
+    "bandwidths": _columns(
+        text="change_id", real="before_gb_per_s after_gb_per_s slowest_gb_per_s", whole="ranks nodes bytes"
+    ),
     "operators": _columns(
         text="name op", real="time_us share_pct tflop_per_s gb_per_s", whole="source_id rank calls"
     ),

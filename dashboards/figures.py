@@ -75,7 +75,8 @@ def _stand_in(chart: Chart, layer: Layer) -> pl.DataFrame:
 
 def _coordinates(layer: Layer, sheet: pl.DataFrame) -> pl.DataFrame:
     coordinates = dict(zip(layer.slots, layer.at, strict=True))
-    return layer.drawn(sheet).select(*dict.fromkeys(["device", *layer.fields]), **coordinates)
+    fields = layer.fields if layer.colour else ["device", *layer.fields]
+    return layer.drawn(sheet).select(*dict.fromkeys(fields), **coordinates)
 
 
 def _elements(layer: Layer, rows: pl.DataFrame, looks: Looks) -> Iterator[Any]:

@@ -31,15 +31,8 @@ _SWATCHES = {
     "Polygons": "band",
     "Segments": "band",
 }
-_EXACT_SHEETS = (
-    "accuracy",
-    "parameters",
-    "speedups",
-    "transfers",
-    "run_groups",
-    "steps",
-    "operators",
-)  # as commands give them
+# Their CSV has the digits of a command's.
+_EXACT_SHEETS = ("accuracy", "parameters", "speedups", "transfers", "run_groups", "steps", "operators", "diffs")
 SIGNIFICANT_DIGITS = 5
 COMPRESSION_LEVEL = 6
 MOST_OF_A_KIND = 3  # sentences: more would push the grid off the first screen
@@ -111,7 +104,7 @@ def _described(chart: Chart, sheets: dict[str, pl.DataFrame]) -> dict[str, Any]:
     drawn = (name for layer in chart.layers if layer.sheet == chart.leading.sheet for name in layer.figures)
     return asdict(chart) | {
         "layers": layers,
-        "leading": chart.layers.index(chart.leading),
+        "sheet": chart.leading.sheet,
         "exports": list(dict.fromkeys([*(name for name in (*SERIES, *chart.one_of) if name in rows.columns), *drawn])),
         "item": template(chart) if wanted else None,
     }

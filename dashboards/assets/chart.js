@@ -77,6 +77,12 @@ async function draw(chart, figure, { rows, labels }, xlabel) {
   });
 }
 
+/** All that the plot would draw of its main sheet, had it room. */
+function figureRows({ layers, sheet }, rowsOf) {
+  const drawn = new Set(having(layers, { sheet }).flatMap((layer) => layerRows(layer, rowsOf)));
+  return rowsOf(sheet).filter((row) => drawn.has(row));
+}
+
 function legend(chart, rows) {
   const drawn = chart.layers.map((layer, index) => [layer, rows[index]]).filter(([, rows]) => rows.length);
   const ids = new Set(drawn.filter(([layer]) => layer.colour === null).flatMap(([, rows]) => distinct(rows, "device")));
@@ -92,7 +98,7 @@ function legend(chart, rows) {
 }
 
 /** A card with a plot of the rows that `rowsOf(sheet)` offers; `otherwise` stands in for no rows. */
-function chartCard(name, rowsOf, { subject, about, width, otherwise, xlabel, control } = {}) {
+function chartCard(name, rowsOf, { subject, about, width, otherwise, xlabel, control, leastPx = 0 } = {}) {
   const chart = payload.charts[name];
   const arranged = arrange(chart, rowsOf);
   const heading = { id: `chart-${name}`, title: present([chart.title, subject]).join(": "), width };
@@ -100,14 +106,14 @@ function chartCard(name, rowsOf, { subject, about, width, otherwise, xlabel, con
   if (!figures.has(name))
     figures.set(name, { element: h("div", { class: "plot", role: "img", "aria-label": chart.title }) });
   const figure = figures.get(name);
-  const rowsPx = chart.categories === 1 && AXIS_PX + ROW_PX * arranged.labels.length;
+  const rowsPx = chart.categories === 1 && Math.max(leastPx, AXIS_PX + ROW_PX * arranged.labels.length);
   figure.element.style.height = rowsPx ? `${rowsPx}px` : "";
   pendingDraws.push(() => draw(chart, figure, arranged, xlabel));
   const cut =
     arranged.omitted > 0 &&
     `${arranged.labels.length} of ${whole(arranged.labels.length + arranged.omitted)} rows are drawn.`;
   const taller = cut && !state.has("tall") && h("a", { class: "quiet", ...to({ tall: "yes" }) }, "Draw more");
-  const csv = csvButton(name, [{ exports: chart.exports }], () => layerRows(chart.layers[chart.leading], rowsOf));
+  const csv = csvButton(name, [{ exports: chart.exports }], () => figureRows(chart, rowsOf));
   const tools = h("div", { class: "tools" }, control, taller, csv);
   return card(
     { ...heading, about: present([chart.about, about, cut]).join(" "), tools },

@@ -11,7 +11,7 @@ import polars as pl
 from calib.dashboards.charts import Chart
 from calib.dashboards.contents import Contents
 
-VIEWS = ("trust", "fleet", "series", "changes", "hardware", "runs", "steps", "inventory")
+VIEWS = ("trust", "fleet", "series", "changes", "cause", "hardware", "runs", "steps", "inventory")
 
 _MODULES = [import_module(f"{__name__}.{view}") for view in VIEWS]
 SHEETS: dict[str, Callable[[Contents], pl.DataFrame]] = {

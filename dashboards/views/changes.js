@@ -17,7 +17,7 @@ const acceptedColumn = {
 const ratioColumn = column.interval("ratio", "Time, after ÷ before", times, hundredths);
 const CHANGE_COLUMNS = [
   column.series("changes"),
-  column.text("after", "When"),
+  { ...column.text("after", "When"), show: (row) => link({ view: "cause", change: row.change_id }, row.after, " →") },
   verdictColumn,
   ratioColumn,
   column.prose("detail", "Where, and with what"),
@@ -62,10 +62,11 @@ VIEWS.push({
       "calib recalibrate PATH --out report/",
     );
     const about =
-      "drift: the whole series; local: some sizes or shapes; suspect: some hosts. Accept one with calib accept ID --note TEXT.";
+      "drift: the whole series; local: some sizes or shapes; suspect: some hosts. A change's week leads to its cause.";
     return [
       chartCard("cost", own, { width: "half" }),
-      chartCard("prospective", own, { width: "half", otherwise: unscored }),
+      chartCard("job_steps", own, { width: "half" }) ??
+        chartCard("prospective", own, { width: "half", otherwise: unscored }),
       tableCard({ id: "changes", title: "Changes", about }, CHANGE_COLUMNS, changes, note("No change has been found.")),
       lost,
       tableCard(

@@ -35,8 +35,13 @@ def drift(contents: Contents) -> pl.DataFrame:
     moved = pl.when(_IS_CHANGE).then(pl.format("Moved most: {}", "moved_most"))
     return (
         urgent_first(contents["drift"].with_row_index("position"))
-        .with_columns(is_change=_IS_CHANGE, detail=detail, remark=pl.coalesce(moved, "to_settle"))
-        .drop("summary", "affected", "changed_with", "moved_most", "to_settle")
+        .with_columns(
+            pl.when(_IS_CHANGE).then("summary"),
+            is_change=_IS_CHANGE,
+            detail=detail,
+            remark=pl.coalesce(moved, "to_settle"),
+        )
+        .drop("affected", "changed_with", "moved_most", "to_settle")
     )
 
 

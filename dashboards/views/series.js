@@ -1,5 +1,6 @@
 // "Where is this one wrong?": one series, shape by shape.
 
+const MOST_TILES = 5;
 const SERIES_CHARTS = [
   "agreement",
   "error_by_flops",
@@ -25,7 +26,7 @@ function accuracyTiles(row) {
     ["Linear fit", percent(row.linear_mape), "plain regression"],
     ["Noise", percent(row.noise), row.noise === null ? "needs repeats" : "between repeats"],
     row.repeat_error !== null && ["Repeat error", percent(row.repeat_error), "on measured shapes"],
-    row.time_share_pct !== null && ["Share of time", percent(row.time_share_pct), "on its device"],
+    row.time_share_pct !== null && ["Share of time", percent(row.time_share_pct), "of all traced"],
     ["Shapes", whole(row.shapes), counted(row.calls, "call")],
   ]);
 }
@@ -41,12 +42,20 @@ function remarks(row, drawn) {
 }
 
 function parametersCard(rows) {
-  const figure = ({ parameter, value, unit, share_of_peak: share }) => [
-    parameter,
+  const figure = ({ parameter, ranks, value, unit, share_of_peak: share }) => [
+    ranks === null ? parameter : `${parameter}, ${ranks} ranks`,
     `${amount(value)} ${unit}`,
     share !== null && `${percent(share)} of the datasheet's`,
   ];
-  const columns = ["parameter", "value", "unit", "share_of_peak"].map((key) => ({ key }));
+  const columns = [
+    column.text("parameter", "Parameter"),
+    column.number("ranks", "Ranks", whole),
+    column.number("nodes", "Nodes", whole),
+    column.number("value", "Value"),
+    column.text("unit", "Unit"),
+    column.number("share_of_peak", "Of the datasheet's", percent),
+  ];
+  if (rows.length > MOST_TILES) return tableCard({ id: "parameters", title: "Parameters" }, columns, rows);
   return (
     rows.length > 0 &&
     card(

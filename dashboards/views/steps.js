@@ -22,6 +22,30 @@ const OPERATOR_COLUMNS = [
   column.number("gb_per_s", "GB/s"),
 ];
 
+const HEADROOM_COLUMNS = [
+  {
+    ...column.prose("operator", "Operator and shape"),
+    exports: ["operator", "dtype", "shape"],
+    show: (row) => [row.operator, " ", h("small", null, present([row.dtype, row.shape]).join(" "))],
+  },
+  column.number("calls", "Calls", whole),
+  column.number("time_us", "Time (µs)", whole),
+  column.number("peak_pct", "Of peak", percent),
+  {
+    ...column.number("attainable_us", "Attainable (µs)"),
+    exports: ["attainable_us", "basis"],
+    show: (row) => h("span", { title: row.basis }, whole(row.attainable_us)),
+  },
+  column.number("recoverable_us", "To gain (µs)", whole),
+  column.prose("hint", "Hint"),
+];
+
+function headroomCard(rows) {
+  const rank = rows[0]?.rank == null ? "" : ` of rank ${rows[0].rank}`;
+  const about = `Totals over the whole trace${rank}, the most to gain first. Point at an attainable time for its basis.`;
+  return tableCard({ id: "headroom", title: "What is left to gain", about }, HEADROOM_COLUMNS, rows);
+}
+
 VIEWS.push({
   id: "steps",
   question: "Where did the step go?",
@@ -59,6 +83,12 @@ VIEWS.push({
         },
         OPERATOR_COLUMNS,
         ordered(operators, "time_us", -1),
+      ),
+      headroomCard(
+        having(sheet("headroom"), {
+          job,
+          source_id: ordered(having(sheet("headroom"), { job }), "rank")[0]?.source_id,
+        }),
       ),
     ];
   },

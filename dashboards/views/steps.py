@@ -64,11 +64,16 @@ def operators(contents: Contents) -> pl.DataFrame:
     return contents["operators"].filter(largest).join(_jobs(contents), on="source_id")
 
 
-SHEETS = {"steps": steps, "operators": operators}
+def headroom(contents: Contents) -> pl.DataFrame:
+    """The shapes with most time to recover, in the traces for which that was worked out."""
+    return contents["headroom"].join(_jobs(contents), on="source_id", how="left", maintain_order="left")
+
+
+SHEETS = {"steps": steps, "operators": operators, "headroom": headroom}
 
 _BAR = {"line_width": 17}
 # A step's parts, in the order in which they are stacked. Neighbours differ in lightness as well as in hue.
-_STEP_PARTS = {
+STEP_PARTS = {
     "compute": ("compute", "#3d5673"),
     "exposed": ("exposed communication: transfer", "#8fb3d6"),
     "waiting": ("exposed communication: waiting", "#c98a1b"),
@@ -91,7 +96,7 @@ CHARTS = {
                 label=label,
                 hover={"": ("row", AS_TEXT), f"{label}, ms": (f"{part}_ms", "0,0.[000]")},
             )
-            for part, (label, colour) in _STEP_PARTS.items()
+            for part, (label, colour) in STEP_PARTS.items()
         ),
         includes=((0,), ()),
         categories=Y,

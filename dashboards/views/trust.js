@@ -60,7 +60,7 @@ function gridCell(rows) {
     rows.length > 1 && ` · +${rows.length - 1} series`,
   );
   const variant = present([row.dtype, row.framework]).join(" · ");
-  const share = row.time_share_pct !== null && line(`${percent(row.time_share_pct)} of the time`);
+  const share = row.time_share_pct !== null && line(`${percent(row.time_share_pct)} of traced time`);
   const title = rows.map((each) => `${each.series}: ${percent(each.mape)}`).join("\n");
   const lines = [h("small", { class: "line variant" }, variant), figures, support, share];
   return h("td", null, h("a", { class: grade, ...to(seriesAddress(row)), title }, lines));

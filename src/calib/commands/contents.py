@@ -8,7 +8,7 @@ import polars as pl
 
 from calib.calibrate.generations import generation_order
 from calib.calibrate.run_overview import run_groups, run_points, run_scaling
-from calib.commands import calibration, steps
+from calib.commands import calibration, causes, steps
 from calib.commands.compare import compare
 from calib.commands.context import Context
 from calib.commands.drift import judged_history, lost_series
@@ -30,6 +30,7 @@ def contents_of(context: Context, judged: History | None = None) -> Contents:
     history = cache(lambda: judged or judged_history(context))
     runs, sources = (cache(partial(context.read, reader)) for reader in (read_runs, inventory.sources))
     latest = cache(lambda: context.read(traces.trace_ids)[-MOST_TRACES:])
+    traced_steps = cache(lambda: steps.by_step(context, Selection(latest())))
 
     def placed(rows: pl.DataFrame) -> pl.DataFrame:
         """Rows about traces, with each one's path, device and cluster."""
@@ -53,8 +54,12 @@ def contents_of(context: Context, judged: History | None = None) -> Contents:
         "runs": lambda: run_points(runs()),
         "scaling": lambda: run_scaling(runs(), context.settings.seed),
         "forecasts": lambda: held_out_runs(json.loads(stored.corrections) if stored else []),
-        "steps": lambda: placed(steps.by_step(context, Selection(latest()))),
+        "steps": lambda: placed(traced_steps()),
         "stragglers": lambda: steps.name_stragglers(context, latest()),
+        "job_steps": lambda: history().job_steps(),
+        "diffs": lambda: causes.job_diffs(context, history()),
+        "headroom": lambda: causes.headroom(context, history(), traced_steps()),
+        "bandwidths": lambda: causes.bandwidths(context, history()),
         "operators": lambda: steps.by_operator(context, "operator", Selection(latest())),
         "sources": sources,
         "coverage": lambda: placed(steps.coverage(context)).sort("covered_pct", "path", nulls_last=True),
