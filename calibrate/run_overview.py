@@ -31,19 +31,16 @@ def run_groups(runs: pl.DataFrame, seed: int) -> pl.DataFrame:
     metrics = _metrics(runs)
     if not metrics:
         return pl.DataFrame()
-    unfinished = runs.filter(UNFINISHED, pl.any_horizontal(runs[name].is_not_null() for name in metrics))
-    theirs = [name for name in metrics if unfinished[name].count()]
+    usual, *others = _groupings(runs)
+    grouped = [(usual, runs)]
+    grouped += [(by, runs.filter(pl.any_horizontal(not by, *(runs[name].is_not_null() for name in by)))) for by in others]
+    return pl.concat(_with_unfinished(its_runs, by, metrics, seed) for by, its_runs in grouped)
 
-    def summary(by: tuple[str, ...]) -> pl.DataFrame:
-        rows = _summary(runs, by, metrics, seed)
-        if not theirs:
-            return rows
-        counts = _summary(unfinished, by, theirs, seed).select(*_GROUP, unfinished="runs").unique(_GROUP)
-        return rows.join(counts, on=_GROUP, how="left", nulls_equal=True, maintain_order="left")
 
-    usual, *others = map(summary, _groupings(runs))
-    has_column = pl.col("group").is_not_null() | (pl.col("by") == _BY_PLACE)
-    return pl.concat([usual, *(rows.filter(has_column) for rows in others)]).filter(pl.col("runs") > 0)
+def _with_unfinished(runs: pl.DataFrame, by: tuple[str, ...], metrics: list[str], seed: int) -> pl.DataFrame:
+    """The summary, with how many of each group's runs failed or are still running."""
+    counts = _summary(runs.filter(UNFINISHED), by, metrics, seed).select(*_GROUP, unfinished="runs").unique(_GROUP)
+    return _summary(runs, by, metrics, seed).join(counts, _GROUP, "left", nulls_equal=True, maintain_order="left")
 
 
 def _metrics(runs: pl.DataFrame) -> list[str]:
@@ -70,11 +67,15 @@ def _groupings(runs: pl.DataFrame) -> list[tuple[str, ...]]:
 
 
 def _summary(runs: pl.DataFrame, by: tuple[str, ...], metrics: list[str], seed: int) -> pl.DataFrame:
-    summary = summarise_runs(runs, [*_PLACE, *by], metrics, seed=seed)
+    filled = [name for name in metrics if runs[name].count()]
+    if not filled:
+        return pl.DataFrame(schema={**dict.fromkeys(_PLACE, TEXT), **STATISTICS, "by": TEXT, "group": TEXT})
+    summary = summarise_runs(runs, [*_PLACE, *by], filled, seed=seed)
     # By position, since a user's column may be named like a statistic or a pattern.
     cells = [pl.lit(f"{name}=") + _as_text(summary.to_series(index)) for index, name in enumerate(by, len(_PLACE))]
     group = pl.concat_str(cells, separator=" ", ignore_nulls=True) if cells else pl.lit("")
-    return summary.select(*_PLACE, *STATISTICS, by=pl.lit(", ".join(by) or _BY_PLACE), group=group.replace("", None))
+    rows = summary.select(*_PLACE, *STATISTICS, by=pl.lit(", ".join(by) or _BY_PLACE), group=group.replace("", None))
+    return rows.filter(pl.col("runs") > 0)
 
 
 def _as_text(column: pl.Series) -> pl.Expr:

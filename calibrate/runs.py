@@ -4,7 +4,7 @@ import difflib
 import re
 import statistics
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import polars as pl
@@ -53,12 +53,12 @@ def summarise_runs(runs: pl.DataFrame, by: Sequence[str], metrics: Sequence[str]
     )
     rows: list[tuple[object, ...]] = []
     owners: list[int] = []  # the group of each row
-    published = {name: _published_quartiles(runs, name) for name in measured} if (counts > 1).any() else {}
+    published = cache(partial(_published_quartiles, runs))
     for group, (summed, *samples) in enumerate(grouped.select("summed", numbers).iter_rows()):
         found = []
         for name, values in filter(lambda pair: pair[1], zip(measured, samples, strict=True)):
             if own := [row for row in summed if runs[name][row] is not None]:
-                q1, q3 = published[name].row(own[0]) if len(values) == 1 else (None, None)
+                q1, q3 = published(name).row(own[0]) if len(values) == 1 else (None, None)
                 count = len(values) + sum(counts[row] - 1 for row in own)
                 found.append((name, count, q1, statistics.median(values), q3, None, None))
             else:
@@ -96,14 +96,13 @@ def _published_quartiles(runs: pl.DataFrame, metric: str) -> pl.DataFrame:
 
 @lru_cache(maxsize=CACHED_GROUPS)
 def _statistics(values: tuple[float, ...], seed: int) -> tuple[float | None, ...]:
-    if len(values) == 1:
-        return 1, *values * 3, None, None
-    ordered = np.array(values)
-    quartiles = np.quantile(ordered, (0.25, 0.5, 0.75), method="linear").tolist()
+    if values[0] == values[-1]:  # they are sorted
+        return len(values), *values[:1] * 3, *[values[0] if len(values) >= LEAST_FOR_INTERVALS else None] * 2
+    quartiles = statistics.quantiles(values, method="inclusive")
     if len(values) < LEAST_FOR_INTERVALS:
         return len(values), *quartiles, None, None
     # A generator of its own keeps a group's interval the same whatever else is summarised.
-    return len(values), *quartiles, *median_interval(ordered, np.random.default_rng(seed)).tolist()
+    return len(values), *quartiles, *median_interval(np.array(values), np.random.default_rng(seed)).tolist()
 
 
 def _key(name: str) -> str:

@@ -4,22 +4,25 @@ A notebook gets the plot with its data. The page gets it once with stand-in data
 """
 
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import Any
 
 import holoviews as hv
+import holoviews.plotting.bokeh  # registers the backend, with none of the set-up that hv.extension does
 import polars as pl
 from bokeh.core.property.vectorization import value
 from bokeh.embed import json_item
-from bokeh.models import HoverTool, NoOverlap
+from bokeh.models import CustomJSTicker, HoverTool, NoOverlap
 from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 
 from calib.dashboards.charts import LISTED, WEEKS, Chart, Layer, X, Y
 from calib.dashboards.looks import NOBODY, Looks
-from calib.dashboards.theme import FAINT, FONT, log_ticker, plain_text, styled, tick_formatter
+from calib.dashboards.theme import FAINT, FONT, asset, plain_text, styled, tick_formatter
 
 HEIGHT_PX, ROW_PX, AXIS_PX = 380, 28, 120  # in a notebook; the page sizes its own plots
 _TOOLS = ["box_zoom", "reset", "save"]  # on the page
+
+if hv.Store.current_backend not in hv.Store.renderers:  # a notebook's own choice stands
+    hv.Store.set_current_backend("bokeh")
 
 
 def plot(chart: Chart, sheets: Mapping[str, pl.DataFrame], looks: Looks, title: str) -> Any:
@@ -40,7 +43,6 @@ def plot(chart: Chart, sheets: Mapping[str, pl.DataFrame], looks: Looks, title: 
     return _overlay(chart, elements, labels, title=plain_text(title), height=height, legend_position="right")
 
 
-@cache
 def template(chart: Chart) -> dict[str, Any]:
     """The chart as a Bokeh document whose renderers are named `layer-0` and so on, for the page's script to fill."""
     elements = [_element(layer, _stand_in(chart, layer), NOBODY, "") for layer in chart.layers]
@@ -104,6 +106,11 @@ def _element(layer: Layer, rows: pl.DataFrame, look: Mapping[str, str], label: s
     return element.opts(**(style | dict(layer.style)), backend="bokeh")
 
 
+def _log_ticker(base: int) -> CustomJSTicker:
+    """Round ticks for a log axis. Bokeh's own are evenly spaced below two decades, and crowd at one end."""
+    return CustomJSTicker(args={"base": base}, major_code=asset("log_ticks.js"), minor_code="return []")
+
+
 def _overlay(chart: Chart, elements: list[Any], labels: list[str], **options: Any) -> Any:
     guides = [hv.Slope(1, 0)] if chart.square else []
     if chart.rule:
@@ -119,7 +126,7 @@ def _overlay(chart: Chart, elements: list[Any], labels: list[str], **options: An
             elif chart.units[index] == WEEKS:
                 axis.ticker.update(min_interval=1)
             elif chart.log[index]:
-                axis.ticker = drawn.state.grid[index].ticker = log_ticker(chart.log[index])
+                axis.ticker = drawn.state.grid[index].ticker = _log_ticker(chart.log[index])
             axis.major_label_policy = NoOverlap(min_distance=2 if index == Y else 8)
 
     return styled(

@@ -2,8 +2,9 @@
 
 import base64
 import gzip
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -13,19 +14,17 @@ from markupsafe import Markup
 
 from calib.dashboards.charts import Chart, Layer
 from calib.dashboards.contents import Contents
-from calib.dashboards.export import fill
-from calib.dashboards.figures import template
 from calib.dashboards.findings import findings
 from calib.dashboards.looks import NOBODY, device_looks
 from calib.dashboards.rows import common_folder
 from calib.dashboards.summary import colophon
-from calib.dashboards.theme import asset
+from calib.dashboards.theme import asset, fill
 from calib.dashboards.views import CHARTS, SHEETS, VIEWS
 from calib.dashboards.views.series import WORST_SHAPES
 from calib.warehouse.columns import REAL, SERIES
 from calib.warehouse.operations import FAMILIES
 
-_SCRIPTS = ("data", "parts", "table", "chart", *(f"../views/{view}" for view in VIEWS), "app")
+_SCRIPTS = {"assets": ("data", "parts", "table", "chart"), "views": VIEWS}  # then app.js, which starts the page
 _SWATCHES = {
     "Contours": "line",
     "Polygons": "band",
@@ -38,9 +37,34 @@ COMPRESSION_LEVEL = 6
 MOST_OF_A_KIND = 3  # sentences: more would push the grid off the first screen
 
 
-def as_html(contents: Contents, gate_reasons: Sequence[str] = (), edition: str | None = None) -> str:
+Renderer = Callable[[str], Callable[[], Any]]  # starts on a chart, and returns what waits for its `chart_template`
+
+
+@cache
+def chart_template(name: str) -> dict[str, Any]:
+    """A chart as HoloViews renders it, with no data. Importing HoloViews and rendering take seconds."""
+    from calib.dashboards.figures import template
+
+    return template(CHARTS[name])
+
+
+def render_here(name: str) -> Callable[[], Any]:
+    """The renderer that uses no other process."""
+    return partial(chart_template, name)
+
+
+def as_html(
+    contents: Contents, gate_reasons: Sequence[str] = (), edition: str | None = None, render: Renderer = render_here
+) -> str:
     """The page. One that is served has an `edition`, and reloads when its server reports another."""
-    sheets = {name: build(contents) for name, build in SHEETS.items()}
+    sheet = cache(lambda name: SHEETS[name](contents))
+    # Each chart is started as soon as some row is known to need it, while the later sheets are still to be read.
+    rendered = {
+        name: render(name)
+        for name, chart in CHARTS.items()
+        if any(len(layer.drawn(sheet(layer.sheet))) for layer in chart.layers)
+    }
+    sheets = {name: sheet(name) for name in SHEETS}
     looks = device_looks(contents)
     payload = {
         "sheets": {
@@ -60,15 +84,16 @@ def as_html(contents: Contents, gate_reasons: Sequence[str] = (), edition: str |
         "worst_shapes": WORST_SHAPES,
         "folder": common_folder(contents),
         "edition": edition,
+        "templates": {name: wait() for name, wait in rendered.items()},
     }
     # The hook is for the NumPy values in the documents that Bokeh writes.
     packed = gzip.compress(msgspec.json.encode(payload, enc_hook=np.generic.item), COMPRESSION_LEVEL, mtime=0)
-    script = Markup("\n".join(asset(f"{name}.js") for name in _SCRIPTS))
+    scripts = [asset(f"{name}.js", folder) for folder, names in _SCRIPTS.items() for name in names]
     return fill(
         "page.html",
         title="calib",
         payload=base64.b64encode(packed).decode(),
-        script=script,
+        script=Markup("\n".join([*scripts, asset("app.js")])),
         colophon=colophon(contents),
     )
 
@@ -94,8 +119,7 @@ def _columnar(sheet: pl.DataFrame) -> dict[str, Any]:
 
 
 def _described(chart: Chart, sheets: dict[str, pl.DataFrame]) -> dict[str, Any]:
-    """What the script needs to fill a chart. Rendering is slow, so a chart that no row could fill is not rendered."""
-    wanted = any(len(layer.drawn(sheets[layer.sheet])) for layer in chart.layers)
+    """What the script needs to fill a chart."""
     layers = [
         {**asdict(layer), "fields": layer.fields, "slots": layer.slots, "swatch": _swatch(layer)}
         for layer in chart.layers
@@ -106,7 +130,6 @@ def _described(chart: Chart, sheets: dict[str, pl.DataFrame]) -> dict[str, Any]:
         "layers": layers,
         "sheet": chart.leading.sheet,
         "exports": list(dict.fromkeys([*(name for name in (*SERIES, *chart.one_of) if name in rows.columns), *drawn])),
-        "item": template(chart) if wanted else None,
     }
 
 

@@ -1,12 +1,12 @@
-"""How every plot looks: its colours, its axes, and names kept as text."""
+"""How every page and plot looks: its frame, its colours, its axes, and names kept as text."""
 
 import re
 from importlib.resources import files
 from typing import Any
 
-import holoviews as hv
-import holoviews.plotting.bokeh  # registers the backend, with none of the set-up that hv.extension does
-from bokeh.models import CustomJSTicker, CustomJSTickFormatter
+from bokeh.resources import Resources
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+from markupsafe import Markup
 
 INK, MUTED, FAINT, RULE = "#1b2430", "#5b6675", "#9aa4b1", "#e6e9ee"
 ACCENT, ALERT = "#0072b2", "#b3261e"
@@ -16,13 +16,20 @@ ROW_CHARACTERS = 58  # of a row's name; the page fits this to each plot's width
 _TEX_OPENING = re.compile(r"(?<=\$)(?=\$)|(?<=\\)(?=[(\[])")
 _WORD_JOINER = "\u2060"
 
-if hv.Store.current_backend not in hv.Store.renderers:  # a notebook's own choice stands
-    hv.Store.set_current_backend("bokeh")
+
+def asset(name: str, folder: str = "assets") -> str:
+    """The text of a script, style sheet or template."""
+    return files("calib.dashboards").joinpath(folder, name).read_text(encoding="utf-8")
 
 
-def asset(name: str) -> str:
-    """The text of a file in `assets/`."""
-    return files("calib.dashboards").joinpath("assets", *name.split("/")).read_text(encoding="utf-8")
+_TEMPLATES = Environment(loader=FunctionLoader(asset), autoescape=True, undefined=StrictUndefined)
+
+
+def fill(template: str, **values: object) -> str:
+    """A template of `assets/`, with BokehJS and the style sheet inside it. Values are escaped."""
+    # Only BokehJS's core: Panel's export and Bokeh's other bundles bring megabytes and calls to a CDN.
+    bokeh = "\n".join(Resources(mode="inline", components=["bokeh"], log_level="warn").js_raw)
+    return _TEMPLATES.get_template(template).render(bokeh=Markup(bokeh), style=Markup(asset("page.css")), **values)
 
 
 def plain_text(text: str) -> str:
@@ -30,14 +37,11 @@ def plain_text(text: str) -> str:
     return _TEX_OPENING.sub(_WORD_JOINER, text)
 
 
-def tick_formatter(unit: str = "", *, is_row: bool = False) -> CustomJSTickFormatter:
+def tick_formatter(unit: str = "", *, is_row: bool = False) -> Any:
     """Numbers as `20k` or `1.5G`, or in full with a unit; names cut to fit."""
+    from bokeh.models import CustomJSTickFormatter  # slow to import, and the page's own process draws nothing
+
     return CustomJSTickFormatter(args={"unit": unit, "room": ROW_CHARACTERS if is_row else 0}, code=asset("ticks.js"))
-
-
-def log_ticker(base: int = 10) -> CustomJSTicker:
-    """Round ticks for a log axis. Bokeh's own are evenly spaced below two decades, and crowd at one end."""
-    return CustomJSTicker(args={"base": base}, major_code=asset("log_ticks.js"), minor_code="return []")
 
 
 def styled(plot: Any, *, xlabel: str, ylabel: str, **options: Any) -> Any:

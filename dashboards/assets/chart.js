@@ -62,7 +62,7 @@ function extent(chart, rows, axis) {
 }
 
 async function draw(chart, figure, { rows, labels }, xlabel) {
-  figure.model ??= Bokeh.embed.embed_item(chart.item, figure.element).then((views) => [...views][0].model);
+  figure.model ??= Bokeh.embed.embed_item(figure.template, figure.element).then((views) => [...views][0].model);
   const plot = await figure.model;
   chart.layers.forEach((layer, index) => {
     plot.document.get_model_by_name(`layer-${index}`).data_source.data = sourceData(layer, rows[index]);
@@ -102,9 +102,9 @@ function chartCard(name, rowsOf, { subject, about, width, otherwise, xlabel, con
   const chart = payload.charts[name];
   const arranged = arrange(chart, rowsOf);
   const heading = { id: `chart-${name}`, title: present([chart.title, subject]).join(": "), width };
-  if (!chart.item || !arranged.rows.some((rows) => rows.length)) return otherwise && card(heading, otherwise);
+  if (!arranged.rows.some((rows) => rows.length)) return otherwise && card(heading, otherwise);
   if (!figures.has(name))
-    figures.set(name, { element: h("div", { class: "plot", role: "img", "aria-label": chart.title }) });
+    figures.set(name, { template: payload.templates[name], element: h("div", { class: "plot", role: "img", "aria-label": chart.title }) });
   const figure = figures.get(name);
   const rowsPx = chart.categories === 1 && Math.max(leastPx, AXIS_PX + ROW_PX * arranged.labels.length);
   figure.element.style.height = rowsPx ? `${rowsPx}px` : "";

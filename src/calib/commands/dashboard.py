@@ -3,10 +3,12 @@
 HoloViews takes seconds to import, so the modules that draw are imported where they are used.
 """
 
+import gc
 import json
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,11 +21,14 @@ from calib.commands.context import Context
 from calib.commands.drift import lost_series
 from calib.commands.history import History
 from calib.commands.server import LivePage, PageServer
+from calib.dashboards.contents import Contents
 from calib.files import replace_atomically
 from calib.options import PathLike
 from calib.version import __version__
 from calib.warehouse.errors import CalibError
 from calib.warehouse.store.database import Database
+from calib.workers.local import LocalPool, usable_cores
+from calib.workers.pool import WorkerDiedError
 
 PUBLISHED_FILES = ("index.html", "summary.md", "summary.json")  # the last one written vouches for the others
 
@@ -32,14 +37,12 @@ log = logging.getLogger("calib")
 
 def dashboard(context: Context, out: PathLike) -> Path:
     """Write the page, one HTML file that needs no network, and return its path."""
-    from calib.dashboards.page import as_html
-
     path = Path(out).expanduser()
     if path.is_dir():
         raise CalibError(f"{path}: is a folder. Name the page, such as {path / 'index.html'}.")
     if path.exists() and context.path.exists() and path.samefile(context.path):
         raise CalibError(f"{path}: is the warehouse. Give the page another name, such as report.html.")
-    replace_atomically(path, as_html(contents_of(context)))
+    replace_atomically(path, _page(context, contents_of(context)))
     return path.absolute()
 
 
@@ -73,12 +76,11 @@ def publish(context: Context, history: History, folder: Path, gate_reasons: Sequ
     edition = xxhash.xxh64_hexdigest(repr(inputs).encode())
     if _published_edition(folder) == edition:
         return
-    from calib.dashboards.page import as_html
     from calib.dashboards.summary import as_json, as_markdown
 
     contents = contents_of(context, history)
     texts = (
-        as_html(contents, gate_reasons),
+        _page(context, contents, gate_reasons),
         as_markdown(contents, gate_reasons),
         as_json(contents, gate_reasons, edition),
     )
@@ -99,6 +101,27 @@ def open_server(context: Context, host: str, port: int) -> PageServer:
         server.server_close()
         raise
     return server
+
+
+def _page(context: Context, contents: Contents, gate_reasons: Sequence[str] = ()) -> str:
+    """Rendering the charts takes as long as reading their rows, so a second process does it meanwhile."""
+    from calib.dashboards.page import as_html
+
+    if "holoviews" not in sys.modules and min(context.settings.jobs or usable_cores(), usable_cores()) > 1:
+        with closing(LocalPool(1)) as pool, suppress(WorkerDiedError):
+
+            def render(name: str) -> Callable[[], Any]:
+                return partial(pool.result, pool.submit(_chart_template, name))
+
+            return as_html(contents, gate_reasons, render=render)
+    return as_html(contents, gate_reasons)
+
+
+def _chart_template(name: str) -> dict[str, Any]:
+    gc.disable()  # collecting would take a quarter of this short-lived worker's time
+    from calib.dashboards.page import chart_template
+
+    return chart_template(name)
 
 
 def _page_of_copy(context: Context, path: Path, edition: str) -> str:
