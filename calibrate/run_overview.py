@@ -33,7 +33,9 @@ def run_groups(runs: pl.DataFrame, seed: int) -> pl.DataFrame:
         return pl.DataFrame()
     usual, *others = _groupings(runs)
     grouped = [(usual, runs)]
-    grouped += [(by, runs.filter(pl.any_horizontal(not by, *(runs[name].is_not_null() for name in by)))) for by in others]
+    grouped += [
+        (by, runs.filter(pl.any_horizontal(not by, *(runs[name].is_not_null() for name in by)))) for by in others
+    ]
     return pl.concat(_with_unfinished(its_runs, by, metrics, seed) for by, its_runs in grouped)
 
 

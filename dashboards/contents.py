@@ -24,7 +24,10 @@ _ACCEPTANCE = _columns(text="change_id summary note", flag="accepted gate")
 FRAMES: Mapping[str, Schema] = {
     "devices": _columns(text="device", whole="rows"),  # the oldest generation first
     "accuracy": _SERIES | _ERRORS | _columns(
-        text="note", real="bias p90_error linear_mape noise time_share_pct repeat_error", whole="calls held_out_shapes"
+        text="note",
+        real="bias p90_error linear_mape noise time_share_pct repeat_error",
+        whole="calls held_out_shapes",
+        flag="opaque",
     ),
     "held_out": _SERIES | dict(SHAPE_COLUMNS) | _columns(
         text="operator path", real="time_us predicted_us low_us high_us"

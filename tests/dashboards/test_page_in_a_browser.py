@@ -33,6 +33,7 @@ VIEWS = {
     "fleet": ("How is the fleet drifting?", ["fleet_cost", "fleet_error"]),
     "series": ("Where is this one wrong?", ["agreement", "error_by_flops", "roofline"]),
     "changes": ("What changed, and when?", ["cost", "prospective"]),
+    "cause": ("Why did it change?", ["cost"]),
     "hardware": ("What did the new hardware buy?", ["speedup", "share_of_peak", "next_generation"]),
     "runs": ("How did the runs go?", ["run_groups", "scaling", "forecasts"]),
     "steps": ("Where did the step go?", ["steps"]),
@@ -315,7 +316,7 @@ def test_on_a_phone_every_figure_of_a_table_is_in_sight(tab, view):
     tab.page.set_viewport_size({"width": 390, "height": 800})
     tab.open(view=view)
     edges = "[...document.querySelectorAll('.list td')].map(cell => cell.getBoundingClientRect().right)"
-    assert max(tab.page.evaluate(edges)) <= 390
+    assert max(tab.page.evaluate(edges), default=0) <= 390
     tab.page.wait_for_function("document.documentElement.scrollWidth <= 390")
 
 

@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import polars as pl
 
+from calib.calibrate.fitting.report import IS_TRACED
 from calib.calibrate.generations import generation_order
 from calib.calibrate.run_overview import run_groups, run_points, run_scaling
 from calib.commands import calibration, causes, steps
@@ -39,7 +40,7 @@ def contents_of(context: Context, judged: History | None = None) -> Contents:
 
     loaders: dict[str, Callable[[], pl.DataFrame]] = {
         "devices": partial(_devices_by_generation, context),
-        "accuracy": lambda: calibration.accuracy(context, number),
+        "accuracy": lambda: _with_traced_shares(calibration.accuracy(context, number)),
         "held_out": lambda: calibration.results(context, "held_out", number),
         "parameters": lambda: calibration.results(context, "parameters", number),
         "transfers": lambda: calibration.results(context, "generation_errors", number).rename(
@@ -73,6 +74,11 @@ def contents_of(context: Context, judged: History | None = None) -> Contents:
         calibration_id=number,
         calibrated_at=stored.created_at if stored else None,
     )
+
+
+def _with_traced_shares(report: pl.DataFrame) -> pl.DataFrame:
+    """A benchmark's share of a sweep says nothing of where a job's time goes."""
+    return report.with_columns(pl.when(IS_TRACED).then("time_share_pct"))
 
 
 def _devices_by_generation(context: Context) -> pl.DataFrame:
