@@ -15,9 +15,9 @@ ROWS_BY_FILE = {"a.json": 300, "b.log": 6, "c.csv": 20}
 # Every frame that is stored passes through here, inside its transaction.
 KILL_AT_INSERT = """
 import itertools, os
-from calib.ingestion import loader
+from calib.ingestion import storing
 from calib.warehouse.store.database import _ArrowStream
-loader.BATCH_FILES = 2
+storing.BATCH_FILES = 2
 count, original = itertools.count(1), _ArrowStream.__init__
 _ArrowStream.__init__ = lambda *args: os.kill(os.getpid(), 9) if next(count) == {} else original(*args)
 """

@@ -1,22 +1,19 @@
 """One run of ingestion. Files are read outside the warehouse's lock, and stored in short visits to it."""
 
 import os
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-
-import polars as pl
 
 from calib.ingest.content import COMPRESSED_SUFFIXES
 from calib.ingest.source import SourceContext
 from calib.ingestion.discovery import Found, file_holding, members_of
 from calib.ingestion.outcome import FileOutcome, Status
 from calib.ingestion.rules import Rules, overlaid, spelt_out, stored_options
-from calib.ingestion.storing import Landing, Pending, store_batch
+from calib.ingestion.storing import Landing, Pending, batches, store_batch
 from calib.ingestion.task import ReadFiles, ReadResult, ReadTask
 from calib.warehouse.devices import Catalogue
 from calib.warehouse.store import files, sources
@@ -24,11 +21,6 @@ from calib.warehouse.store.database import Database, transaction
 from calib.warehouse.store.files import FileRecord
 from calib.warehouse.store.scratch import scratch_folder
 from calib.warehouse.store.sources import StoredSource
-
-# A visit stores whole sources in one transaction. It is made when any of these is reached.
-BATCH_FILES = 500
-BATCH_BYTES = 64 << 20
-BATCH_S = 5.0
 
 FORGOTTEN = "forgotten earlier. Name the file itself to ingest it again."
 OVERTAKEN = "its source was replaced or forgotten during this run. The next run looks at it again."
@@ -108,7 +100,7 @@ class Loader:
         """Read and store some files, and return those that turn out to be archives."""
         archives = []
         with closing(self._read([self._request(file, scratch) for file in unread])) as answers:
-            for batch in _batches(zip(unread, answers, strict=True)):
+            for batch in batches(zip(unread, answers, strict=True)):
                 archives += [file.found for file, answer in batch if answer.is_archive]
                 if read := [(file, answer) for file, answer in batch if not answer.is_archive]:
                     self._store(read)
@@ -217,16 +209,3 @@ class Loader:
             return False
         archive = file_holding(record.path)
         return archive is None or (archive in self._members and Path(record.path) not in self._outcomes)
-
-
-def _batches(results: Iterable[tuple[Pending, ReadResult]]) -> Iterator[list[tuple[Pending, ReadResult]]]:
-    batch, held_bytes, started = [], 0, time.monotonic()
-    for file, answer in results:
-        batch.append((file, answer))
-        for rows in answer.source.tables.values() if answer.source else ():
-            held_bytes += int(rows.estimated_size()) if isinstance(rows, pl.DataFrame) else BATCH_BYTES
-        if len(batch) >= BATCH_FILES or held_bytes >= BATCH_BYTES or time.monotonic() - started >= BATCH_S:
-            yield batch
-            batch, held_bytes, started = [], 0, time.monotonic()
-    if batch:
-        yield batch

@@ -12,7 +12,7 @@ from calib.ingest.source import SourceContext
 from calib.ingestion.discovery import Found, file_holding, members_of
 from calib.ingestion.outcome import FileOutcome, Status
 from calib.ingestion.rules import Rules, spelt_out, stored_options
-from calib.ingestion.storing import future_warning, overlap_note
+from calib.ingestion.storing import batches, future_warning, overlap_note
 from calib.ingestion.task import ReadFiles, ReadResult, ReadTask
 from calib.warehouse.devices import Catalogue
 from calib.warehouse.errors import InputError
@@ -54,14 +54,19 @@ class Rereader:
     def _try(self, located: Sequence[tuple[StoredSource, Found]], scratch: Path) -> Iterator[StoredSource]:
         """Read some files, and yield the sources for which there is no need to try another."""
         with closing(self._read([self._request(*each, scratch) for each in located])) as answers:
-            for (source, found), answer in zip(located, answers, strict=True):
-                if answer.source:
-                    self._store(source, found, answer)
-                    yield source
-                elif answer.failure:
-                    self._note(source, "refused", f"{answer.message} {ROWS_STAY}", answer.fault)
-                elif found.text == source.path:
-                    self._note(source, "skipped", f"the file has changed since it was ingested. {ROWS_STAY}")
+            for batch in batches(zip(located, answers, strict=True)):
+                with self._database.writing() as connection:
+                    for (source, found), answer in batch:
+                        self._settle(connection, source, found, answer)
+                yield from (source for (source, _), answer in batch if answer.source)
+
+    def _settle(self, connection: Connection, source: StoredSource, found: Found, answer: ReadResult) -> None:
+        if answer.source:
+            self._store(connection, source, found, answer)
+        elif answer.failure:
+            self._note(source, "refused", f"{answer.message} {ROWS_STAY}", answer.fault)
+        elif found.text == source.path:
+            self._note(source, "skipped", f"the file has changed since it was ingested. {ROWS_STAY}")
 
     def _read_with(self, source: StoredSource) -> ReadOptions:
         return self._rules.for_rereading(Path(source.path), source.read_options)
@@ -88,9 +93,9 @@ class Rereader:
             stored=source,
         )
 
-    def _store(self, source: StoredSource, found: Found, answer: ReadResult) -> None:
+    def _store(self, connection: Connection, source: StoredSource, found: Found, answer: ReadResult) -> None:
         try:
-            with self._database.writing() as connection, transaction(connection):
+            with transaction(connection):
                 if not sources.by_digest(connection, [source.digest]):
                     raise InputError("was forgotten or replaced meanwhile.")
                 notes = self._replace(connection, source, answer)

@@ -1,9 +1,12 @@
 """Storing a batch of files that have been read, and saying what became of each."""
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
+
+import polars as pl
 
 from calib.ingest.labels import Labels, date_in_path
 from calib.ingest.reading import ReadOptions
@@ -16,6 +19,13 @@ from calib.warehouse.store import copies, sources
 from calib.warehouse.store.copies import Overlap
 from calib.warehouse.store.database import Connection
 from calib.warehouse.store.sources import StoredSource
+
+# A visit to the warehouse stores whole sources. It is made when any of these is reached.
+BATCH_FILES = 500
+BATCH_BYTES = 64 << 20
+BATCH_S = 5.0
+
+File = TypeVar("File")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +58,20 @@ class Landing:
         return FileOutcome(
             file.found.text, "added", self.message, self.source.kind, self.source.source_id, warning=self.warning
         )
+
+
+def batches(results: Iterable[tuple[File, ReadResult]]) -> Iterator[list[tuple[File, ReadResult]]]:
+    """The results, in lots for one visit each."""
+    batch, held_bytes, started = [], 0, time.monotonic()
+    for file, answer in results:
+        batch.append((file, answer))
+        for rows in answer.source.tables.values() if answer.source else ():
+            held_bytes += int(rows.estimated_size()) if isinstance(rows, pl.DataFrame) else BATCH_BYTES
+        if len(batch) >= BATCH_FILES or held_bytes >= BATCH_BYTES or time.monotonic() - started >= BATCH_S:
+            yield batch
+            batch, held_bytes, started = [], 0, time.monotonic()
+    if batch:
+        yield batch
 
 
 def store_batch(
