@@ -5,13 +5,14 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO
 from uuid import uuid4
 
 from calib.ingest.content import CHUNK_BYTES, MAX_STREAMED_BYTES, Content
+from calib.ingest.formats import READERS
 from calib.warehouse.errors import InputError
 
 MAX_MEMBERS = 100_000
@@ -66,36 +67,43 @@ def _unpack(content: Content, prefix: PurePosixPath, folder: Path, unpacked: Unp
         if source is None or isinstance(source, str):
             unpacked.members[inner] = unpacked.members.get(prefix / _relative(source)) if source else None
             continue
-        member = Content(Path(inner), _written(source, folder, unpacked))
-        if _is_readable_archive(member):
+        member = _written(source, Path(inner), folder, unpacked)
+        if _starts_like(member, is_archive):
             _unpack(member, inner, folder, unpacked, depth - 1)
         else:
             unpacked.members[inner] = member.file
 
 
 def _relative(name: str) -> PurePosixPath:
-    return PurePosixPath(*(part for part in name.replace("\\", "/").split("/") if part != "..")) or PurePosixPath("_")
+    parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    return PurePosixPath(*parts or "_")
 
 
-def _is_readable_archive(member: Content) -> bool:
+def _starts_like(member: Content, *tests: Callable[[Content], bool]) -> bool | None:
+    """Whether any test holds; None if its compression is damaged, for which it is refused when it is read."""
     try:
-        return is_archive(member)
-    except InputError:  # it is refused on its own, when it is read
-        return False
+        return any(test(member) for test in tests)
+    except InputError:
+        return None
 
 
-def _written(source: IO[bytes], folder: Path, unpacked: Unpacked) -> Path:
-    file = folder / uuid4().hex
+def _written(source: IO[bytes], name: Path, folder: Path, unpacked: Unpacked) -> Content:
+    """A member on disk. Of a long one in no known format, such as a checkpoint, the start is enough to turn it away."""
+    file, tests = folder / uuid4().hex, (is_archive, *(reader.recognises for reader in READERS))
     try:
         with source, file.open("wb") as target:
             while chunk := source.read(CHUNK_BYTES):
-                unpacked.size_bytes += target.write(chunk)
+                target.write(chunk)
+                target.flush()
+                unpacked.size_bytes += len(chunk)
                 if unpacked.size_bytes > MAX_STREAMED_BYTES:
                     raise InputError(f"holds more than the limit of {MAX_STREAMED_BYTES / 2**30:g} GiB. Split it.")
+                if target.tell() == CHUNK_BYTES and _starts_like(Content(name, file), *tests) is False:
+                    break
     except BaseException:
         file.unlink(missing_ok=True)  # it may have filled the disk that the warehouse is on
         raise
-    return file
+    return Content(name, file)
 
 
 def _tar_members(content: Content) -> Iterator[tuple[str, IO[bytes] | str | None]]:

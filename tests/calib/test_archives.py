@@ -86,3 +86,9 @@ def test_a_refused_member_is_tried_again_with_new_options_and_goes_with_its_arch
     archive.unlink()
     store.statuses(data)
     assert store.rows("select path from refusals") == []
+
+
+def test_only_the_start_of_a_long_member_of_no_known_format_is_unpacked(tmp_path):
+    long_log = nccl_log() + "#\n" * 3_000_000
+    unpacked = archives.unpack(write(tmp_path / "a.zip", zipped({"a": b"\1" * 9_000_000, "b": long_log})), tmp_path)
+    assert [file.stat().st_size for file in unpacked.members.values()] == [4 << 20, len(long_log)]

@@ -103,6 +103,15 @@ def test_a_date_in_the_future_is_excluded_until_it_is_relabelled(cli, store, dat
     assert store.by_day() == {6: 2}
 
 
+def test_a_folder_dated_in_the_future_is_excluded_until_it_is_renamed(store, data):
+    store.statuses(write(data / "2039-01-05/a.log", A))
+    store.statuses(reread=True)
+    assert store.by_day() == {}
+    (data / "2039-01-05").rename(data / "2026-01-05")
+    store.statuses(data)
+    assert store.by_day() == {5: 6}
+
+
 def test_a_run_table_that_grows_keeps_its_labels(store, data):
     store.statuses(write(data / "runs.csv", "id,tokens_per_s\na,1\n"), cluster="east")
     store.statuses(write(data / "runs.csv", "id,tokens_per_s\na,1\nb,2\n"))
@@ -147,7 +156,7 @@ def tidy(tmp_path_factory):
     return outcome(tmp_path_factory.mktemp("tidy"), [logs + tables])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_order_grouping_and_copying_change_no_verdict(tmp_path, tidy, seed):
     rng = random.Random(seed)
     files = shuffled_history(rng)

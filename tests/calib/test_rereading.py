@@ -8,6 +8,7 @@ import pytest
 
 from calib.ingestion import task
 from calib.warehouse.errors import InputError
+from calib.warehouse.store import copies
 from tests.calib.files import gemm_table, nccl_log, trace, write
 from tests.calib.test_archives import tar
 
@@ -105,3 +106,12 @@ def test_a_log_of_format_1_is_known_when_it_grows(store, data):
 def test_ingest_needs_a_path_or_reread(cli):
     assert cli("ingest").status == 2
     assert "no warehouse" in cli("ingest", "--reread").err
+
+
+def test_copies_that_were_stored_twice_count_once_when_read_again(store, data, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(copies, "count_once", lambda *_: {})
+        store.statuses(write(data / "2026-01-12/a.log", nccl_log(5)), write(data / "2026-01-05/a.log", nccl_log(3)))
+    assert store.by_day() == {5: 6, 12: 10}
+    store.statuses(reread=True)
+    assert store.by_day() == {5: 6, 12: 4}

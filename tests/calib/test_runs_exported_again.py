@@ -103,3 +103,10 @@ def test_exports_ingested_together_count_once_and_outlive_the_first(cli, tmp_pat
 def test_many_runs_with_one_result_are_told_apart_by_their_ids(export):
     export("a.csv", "id,tokens_per_s " + " ".join(f"r{run},10" for run in range(700)))
     assert len(export("b.csv", "id,tokens_per_s " + " ".join(f"r{run},10" for run in range(799, 49, -1)))) == 800
+
+
+@pytest.mark.parametrize(("newer", "older"), [("new.csv", "old.csv"), ("2026-W03.csv", "2026-W02.csv")])
+def test_an_older_export_never_overwrites_a_finished_run(export, newer, older):
+    export(newer, "run_id,status,tokens_per_s a,finished,12")
+    runs = export(older, "run_id,status,tokens_per_s a,running,10")
+    assert runs.select("status", "tokens_per_s").rows() == [("ok", 12)]

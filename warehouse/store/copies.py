@@ -169,6 +169,7 @@ def date_by_copy(connection: Connection, source_id: int, path: str, date: dateti
         {**ids, "by": dated_by, "path": path},
     ).fetchall()
     if changed:
+        sources.readmit_future(connection, source_id)
         for table in sources.LABELLED_TABLES:
             connection.execute(
                 f"update _store.{table} set measured_at = $date where source_id = $id and measured_at > $date", ids

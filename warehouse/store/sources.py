@@ -1,4 +1,4 @@
-"""Storing, replacing, relabelling and forgetting sources. The caller holds the transaction."""
+"""Storing, relabelling and forgetting sources. The caller holds the transaction."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from calib.warehouse.columns import LABEL_COLUMNS
-from calib.warehouse.errors import InputError
 from calib.warehouse.store import sightings
 from calib.warehouse.store.database import Connection, insert, little_memory, query, registered
 from calib.warehouse.store.runs import link_repeats
@@ -20,8 +19,6 @@ FUTURE = "dated in the future"
 CLOCK_TOLERANCE = timedelta(days=2)  # for time zones, and a folder named after the day that a job should end
 
 Tables = Mapping[str, pl.DataFrame | Path]
-
-_FROM_READER = ("kind", "device_name", "device", "rank", "world_size", "hosts", "job", "driver", "message")
 
 
 class StoredSource(NamedTuple):
@@ -72,14 +69,14 @@ def next_id(connection: Connection) -> int:
 def add(connection: Connection, rows: Sequence[Mapping[str, Any]], tables: Sequence[Tables]) -> None:
     """Store sources, each with its rows for the other tables."""
     insert(connection, "sources", pl.from_dicts(rows, infer_schema_length=None))
-    _insert_rows(connection, [row["source_id"] for row in rows], tables, sightings.next_key(connection))
+    insert_rows(connection, [row["source_id"] for row in rows], tables, sightings.next_key(connection))
     if any("runs" in its_tables for its_tables in tables):
         link_repeats(connection, rows[0]["source_id"])
     connection.execute("delete from _store.forgotten where digest in (select digest from _store.sources)")
 
 
-def _insert_rows(connection: Connection, source_ids: Sequence[int], tables: Sequence[Tables], first_key: int) -> None:
-    """One insert a table is much quicker than one a source."""
+def insert_rows(connection: Connection, source_ids: Sequence[int], tables: Sequence[Tables], first_key: int) -> None:
+    """Add the rows of some sources. One insert a table is much quicker than one a source."""
     frames: dict[str, list[pl.DataFrame]] = defaultdict(list)
     for source_id, its_tables in zip(source_ids, tables, strict=True):
         for name, content in its_tables.items():
@@ -103,80 +100,6 @@ def _insert_spilled(connection: Connection, table: str, path: Path, source_id: i
         registered(connection, "new_rows", pyarrow.ipc.open_stream(file)),
     ):
         connection.execute(f"insert into _store.{table} by name select *, ? as source_id from new_rows", [source_id])
-
-
-def replace_rows(connection: Connection, source_id: int, row: Mapping[str, Any], tables: Tables) -> None:
-    """Give a source the rows of a new reading. Each keeps its labels and date, and a copy stays a copy."""
-    first_key, this = sightings.next_key(connection), {"id": source_id}
-    labels = ", ".join(LABEL_COLUMNS)
-    connection.execute(
-        f"create or replace temp table old_runs as select position, run_key, {labels} from _store.runs "
-        "where source_id = $id",
-        this,
-    )
-    connection.execute(
-        f"create or replace temp table old_sightings as select s.*, c.seen_in is not null as is_counted, {labels} "
-        "from _store.sightings s left join _store.counted_sightings c using (seen_in, position) where seen_in = $id",
-        this,
-    )
-    _delete(connection, [source_id], but="sources")
-    connection.execute("delete from _store.sightings where seen_in = $id", this)
-    _insert_rows(connection, [source_id], [tables], first_key)
-    if "sightings" in tables:
-        _restore_measurements(connection, source_id)
-    _restore_runs(connection, source_id)
-    columns = [*_FROM_READER, "read_options"]
-    connection.execute(
-        f"update _store.sources set {', '.join(f'{column} = ${column}' for column in columns)}, "
-        "revision = coalesce(revision, 0) + 1, events_pruned = false where source_id = $id",
-        this | {column: row[column] for column in columns},
-    )
-
-
-_OLD_LABELS = ", ".join(f"{column} = old.{column}" for column in LABEL_COLUMNS)
-
-
-def _restore_measurements(connection: Connection, source_id: int) -> None:
-    """Rows are known by their place, or if today's reader finds another number of them, by their values."""
-    this = {"id": source_id}
-    connection.execute(
-        """
-        create or replace temp table restored as
-        with new as (from _store.sightings where seen_in = $id), numbered as (
-            select *, row_number() over (partition by is_old, fingerprint order by position) as turn,
-                   2 * count(is_old) over () = count(*) over () as same_count
-            from (from new union all by name select *, true as is_old from old_sightings)
-        ), placed as (
-            select *, if(same_count, (0::ubigint, position::bigint), (fingerprint, turn)) as place from numbered
-        )
-        select old.* replace (new.position as position) from placed old join placed new using (place)
-        where old.is_old and new.is_old is null
-        """,
-        this,
-    )
-    connection.execute(
-        "update _store.sightings s set measurement_key = old.measurement_key from restored old "
-        "where s.seen_in = $id and s.position = old.position",
-        this,
-    )
-    connection.execute(
-        "merge into _store.measurements m using restored old on m.source_id = $id and m.position = old.position "
-        f"when matched and is_counted then update set {_OLD_LABELS} when matched then delete",
-        this,
-    )
-
-
-def _restore_runs(connection: Connection, source_id: int) -> None:
-    [(before, now)] = connection.execute(
-        "select (select count(*) from old_runs), count(*) from _store.runs where source_id = ?", [source_id]
-    ).fetchall()
-    if before != now:  # later exports refer to a run by its place
-        raise InputError(f"now gives {now:,} runs, not {before:,}. `calib forget {source_id}`, and name the file.")
-    connection.execute(
-        f"update _store.runs r set run_key = old.run_key, {_OLD_LABELS} from old_runs old "
-        "where r.source_id = ? and r.position = old.position",
-        [source_id],
-    )
 
 
 def exclude_future(connection: Connection, first_id: int, last_id: int) -> dict[int, datetime]:
@@ -213,6 +136,13 @@ def exclude_future(connection: Connection, first_id: int, last_id: int) -> dict[
     return found
 
 
+def readmit_future(connection: Connection, source_id: int) -> None:
+    """Undo `exclude_future` for a source that has been given a true date."""
+    connection.execute(
+        "update _store.measurements set excluded = null where source_id = ? and excluded = ?", [source_id, FUTURE]
+    )
+
+
 def add_message(connection: Connection, source_id: int, message: str) -> None:
     """Add to what is said of a source."""
     connection.execute(
@@ -234,9 +164,7 @@ def relabel(connection: Connection, source_id: int, labels: Mapping[str, Any]) -
         changed += count
     if "measured_at" in labels:
         connection.execute("update _store.sources set dated_by = 'option' where source_id = ?", [source_id])
-        connection.execute(
-            "update _store.measurements set excluded = null where source_id = ? and excluded = ?", [source_id, FUTURE]
-        )
+        readmit_future(connection, source_id)
     return changed > 0
 
 
@@ -251,17 +179,18 @@ def forget(connection: Connection, source_ids: list[int]) -> pl.DataFrame:
         "where source_id in (select unnest(?))",
         [source_ids],
     )
-    _delete(connection, source_ids)
+    delete_rows(connection, source_ids)
     return heirs
 
 
 def discard(connection: Connection, source_ids: list[int]) -> None:
     """Remove sources that add nothing to the others, and keep no trace of them."""
     connection.execute("delete from _store.sightings where seen_in in (select unnest(?))", [source_ids])
-    _delete(connection, source_ids)
+    delete_rows(connection, source_ids)
 
 
-def _delete(connection: Connection, source_ids: Iterable[int], but: str = "") -> None:
+def delete_rows(connection: Connection, source_ids: Iterable[int], but: str = "") -> None:
+    """Empty every table of these sources, `but` one."""
     tables = connection.execute(
         "select table_name from duckdb_tables() join duckdb_columns() using (database_name, schema_name, table_name) "
         "where database_name = current_database() and schema_name = '_store' and column_name = 'source_id' "

@@ -16,7 +16,7 @@ from calib.ingestion.storing import batches, future_warning, overlap_note
 from calib.ingestion.task import ReadFiles, ReadResult, ReadTask
 from calib.warehouse.devices import Catalogue
 from calib.warehouse.errors import InputError
-from calib.warehouse.store import copies, files, sources
+from calib.warehouse.store import copies, files, revisions, sources
 from calib.warehouse.store.copies import Overlap
 from calib.warehouse.store.database import Connection, Database, transaction
 from calib.warehouse.store.scratch import scratch_folder
@@ -109,7 +109,7 @@ class Rereader:
     def _replace(self, connection: Connection, source: StoredSource, answer: ReadResult) -> list[str | None]:
         assert answer.source is not None
         this, row = source.source_id, {**answer.source.row, "read_options": spelt_out(self._read_with(source))}
-        sources.replace_rows(connection, this, row, answer.source.tables)
+        revisions.replace_rows(connection, this, row, answer.source.tables)
         notes = [row["message"], *map(future_warning, sources.exclude_future(connection, this, this).values())]
         if "sightings" in answer.source.tables:  # format 1 stored some copies twice
             notes.append(overlap_note(copies.count_once(connection, this, this, [this]).get(this, Overlap())))
