@@ -167,7 +167,7 @@ def _changes(contents: Contents, most: int) -> Iterator[Finding]:
         text = f"{row['series']}: {row['summary']}" if row["series"] else row["summary"]
         text += _effects(row.get("effects", ()))
         text += f" Note: {row['note']}" if row["note"] else ""
-        place = {"view": "changes", "series": row["series"]}
+        place = {"view": "cause", "change": row["change_id"]} if "verdict" in row else {"view": "changes"}
         return Finding(topic, tone, text, place, None if row["accepted"] else row["change_id"])
 
     def listed(rows: pl.DataFrame, topic: str, tone: Tone, most: int, noun: str) -> list[Finding]:
@@ -204,7 +204,7 @@ def _slow_from_the_start(contents: Contents) -> Iterator[Finding]:
     """A series' first period is compared with nothing, but its hosts and jobs are with each other."""
     firsts = contents["cost"].with_columns(series_name()).filter(pl.len().over("series") == 1).drop_nulls("summary")
     for series, summary in firsts.select("series", "summary").iter_rows():
-        yield Finding("Slow at first sight", "caution", f"{series}: {summary}", {"view": "changes", "series": series})
+        yield Finding("Slow at first sight", "caution", f"{series}: {summary}", {"view": "series", "series": series})
 
 
 def _no_change(contents: Contents, earlier: int) -> Finding:
@@ -231,6 +231,8 @@ def _accuracy(contents: Contents) -> Iterator[Finding]:
     timed, untimed = scored.drop_nulls("time_share_pct"), scored.filter(share.is_null())
     for row in timed.top_k(1, by=[share, "series"]).iter_rows(named=True):
         yield _error_of(row, "Most time")
+    # An opaque operator's time doesn't follow from its shapes, so no model of it is expected to do well.
+    timed, untimed = (rows.filter(~pl.col("opaque").fill_null(False)) for rows in (timed, untimed))
     costly = timed.filter(share >= NOTABLE_SHARE_PCT, pl.col("mape") >= GOOD_MAPE).top_k(
         1, by=[share * pl.col("mape"), "series"]
     )
@@ -244,7 +246,7 @@ def _accuracy(contents: Contents) -> Iterator[Finding]:
 def _error_of(row: dict[str, Any], topic: str, ending: str = "") -> Finding:
     is_run = row["op"] == RUN_OP
     interval = "" if row["mape_low"] is None else f" (95% interval {row['mape_low']:.1f} to {row['mape_high']:.1f})"
-    share = "" if row["time_share_pct"] is None else f" takes {row['time_share_pct']:.0f}% of its traces' time"
+    share = "" if row["time_share_pct"] is None else f" takes {row['time_share_pct']:.0f}% of all traced time"
     support = counted(row["shapes"], "setup" if is_run else "shape")
     return Finding(
         topic,

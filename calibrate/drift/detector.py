@@ -13,7 +13,7 @@ import numpy as np
 from calib.calibrate.drift.bands import WHOLE, Band
 from calib.calibrate.drift.causes import Links, cause_ids, links
 from calib.calibrate.drift.findings import finding, period_row, slow_from_the_start
-from calib.calibrate.drift.hosts import Screening, readings_without, screen
+from calib.calibrate.drift.hosts import GROSS_LOG_RATIO, Screening, readings_without, screen
 from calib.calibrate.drift.jobs import compare_job, job_periods
 from calib.calibrate.drift.noise import SDS, Move, WeeklyNoise, quantile, shared_weights, with_moves
 from calib.calibrate.drift.periods import RUN_OP, Period, Records, Series, shape_medians, whole_periods
@@ -69,7 +69,7 @@ class DriftDetector:
                 else:
                     outcomes.append(self._record_uncompared(period, noise))
             moves = [move for trial in trials for move in _moves(trial)]
-            scored = [(trial, trial.scores()) for trial in self._with_tests(trials, moves)]
+            scored = [(trial, trial.scores()) for trial in self._with_tests(trials, moves, noise)]
             scores += [its.min() for _, its in scored if len(its)]
             limit, learnt = discovery_limit(scores), defaultdict(list)
             for move, weight in zip(moves, shared_weights(moves), strict=True):
@@ -142,8 +142,11 @@ class DriftDetector:
         self.states[period.series] = _including(state, track, period, medians, hosts, track.regime_level.log_cost)
         return JudgedPeriod(period, row, medians)
 
-    def _with_tests(self, trials: list[Trial], moves: list[Move]) -> list[Trial]:
-        """Chance goes both ways and a shared change one way, so this week's moves the other way tell the noise too."""
+    def _with_tests(self, trials: list[Trial], moves: list[Move], earlier: WeeklyNoise) -> list[Trial]:
+        """Chance goes both ways and a shared change one way, so this week's moves the other way tell the noise too.
+
+        A gross change is judged by `earlier` weeks alone: one scale's recovery must not excuse another's collapse.
+        """
         evidence = {series: state.evidence for series, state in self.states.items()}
         by_key = {move.key: move for move in moves}
         ordinary = [move for move in moves if not move.is_upgrade]
@@ -152,7 +155,8 @@ class DriftDetector:
         def test(trial: Trial, band: Band) -> Test:
             series = trial.period.series
             member = (series, band.name if band.pool else WHOLE)
-            chances = noises[band.move > 0].chances(band.pool or series.pool, member, evidence[series].get(band.name))
+            noise = earlier if abs(band.log_ratio) > GROSS_LOG_RATIO else noises[band.move > 0]
+            chances = noise.chances(band.pool or series.pool, member, evidence[series].get(band.name))
             if trial.is_upgrade and band.kind != "scale":
                 return Test(band, np.array([max(LEAST_UPGRADE_SD, quantile(chances, UPGRADE_QUANTILE))]), np.ones(1))
             alone, doubt = Test(band, SDS, chances), _continued_doubt(trial, band, self.margin)

@@ -25,7 +25,7 @@ from calib.calibrate.drift.state import Baseline, SeriesState
 SLOW_DEVIATIONS = 4.0  # by chance, one test in 30,000
 LEAST_HOST_SD = 0.015  # assumed, not fitted: the spread between healthy hosts
 LEAST_FOR_SPREAD = 5
-GROSS_LOG_RATIO = math.log(1.5)  # for one job, or the slower of two: more than healthy ones are assumed to differ
+GROSS_LOG_RATIO = math.log(1.5)  # more than two healthy jobs are assumed to differ by
 LARGE_QUANTILE = 2 / 3  # a bad cable spares small messages, so the largest third is judged by itself too
 
 

@@ -40,6 +40,9 @@ SAME_KERNELS, SOME_KERNELS, SAME_OPERATORS = 0.65, 0.25, 0.9  # shares of the wo
 
 # Assumed: how much one step's time varies, until a trace's own steps outweigh it.
 STEP_SD, KERNEL_SD, ASSUMED_STEPS = 0.03, 0.015, 2
+# A collective's kernel includes waiting, and differs severalfold between the ranks of PARAM's public DLRM trace.
+# So its log ratio is tested at this fraction, which brings its noise within what can be learnt.
+COMMUNICATION_SCALE = 0.25
 # A slowdown in a job's work matters if it adds this multiple of the margin to the step.
 WORK_MARGINS, COMMUNICATION_MARGINS = 0.2, 0.5
 
@@ -233,8 +236,13 @@ def compare_job(profile: Profile, last: Profile, medians: Records, baseline: Bas
     def working(index: int) -> Band:
         is_transfer = rows["communication"][index]
         delta_us = in_step(index) if is_transfer else deltas_us[index]
+        band = pairs.single("part" if index == COMPUTE else "work", str(rows["key"][index]), index, noise)
+        scale = COMMUNICATION_SCALE if is_transfer else 1
         return replace(
-            pairs.single("part" if index == COMPUTE else "work", str(rows["key"][index]), index, noise),
+            band,
+            log_ratio=scale * band.log_ratio,
+            move=scale * band.move,
+            variance=scale**2 * band.variance,
             pool="communication kernels" if is_transfer else "kernels",
             share=1 / math.sqrt(len(costly)),
             matters=not -margin_us < delta_us < (COMMUNICATION_MARGINS * margin_us if is_transfer else least_us),

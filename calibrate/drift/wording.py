@@ -35,7 +35,7 @@ def figure(value: float) -> str:
 
 
 def _time_unit(time_us: float) -> tuple[float, str]:
-    return (1e6, "s") if time_us >= 1e6 else (1e3, "ms") if time_us >= 1e3 else (1, "µs")
+    return (1e6, "s") if time_us >= 999_500 else (1e3, "ms") if time_us >= 999.5 else (1, "µs")
 
 
 def added(delta_us: float) -> str:

@@ -87,6 +87,11 @@ def test_a_kernel_is_found_though_the_step_stays_within_the_margin(weeks):
     assert row["summary"].startswith("gelu_kernel (in aten::gelu) is 2")
 
 
+def test_a_slower_all_reduce_is_named_as_communication(weeks):
+    summary = finding(weeks, reduce_us=2000)["summary"]
+    assert "By part: exposed communication +1 ms. Above all, ncclDevKernel_Generic" in summary
+
+
 def test_an_operator_that_switches_to_a_slower_kernel_is_blamed(weeks):
     row = finding(weeks, work=WORK | {"aten::mm": ("gemm_64", 600)})
     assert "Above all, aten::mm is" in row["summary"]

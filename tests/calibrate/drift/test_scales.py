@@ -35,6 +35,13 @@ def test_a_slowdown_leads_even_when_the_whole_got_faster():
     assert "slower at 64 ranks" in row["summary"].partition(" from ")[0]
 
 
+def test_a_collapse_stands_out_on_a_cluster_whose_other_scales_all_move_by_a_quarter():
+    nodes = 2 ** np.arange(8)
+    shapes, moves = sweeps(*nodes), [0.75, 1.25, 0.7, 1.3, 2.6, 0.8, 0.4, 0.75]
+    [row] = Judged(history(shapes, [1, np.repeat(moves, len(shapes) // len(nodes))], call_sd=0.15)).alarms
+    assert "slower at 128 ranks" in row["summary"].partition(" from ")[0]
+
+
 def test_latency_is_judged_apart_from_bandwidth():
     shapes = sweeps(1, 2, 4, 8)
     changed = factors(shapes, ((pl.col("nodes") == 2) & (pl.col("bytes") <= 2**20), 1.5))

@@ -99,8 +99,8 @@ def test_a_step_in_many_peers_at_once_is_not_taken_for_noise():
 
 
 def test_a_calm_series_among_noisy_peers_still_shows_a_step():
-    judged = fleet(8, [0.005] + [0.05] * 14, lambda week: np.repeat([1.1 if week == 7 else 1, 1], [1, 14]))
-    assert [row["after"] for row in judged.alarms if row["cluster"] == "c0"] == ["2026-W09"]
+    judged = fleet(11, [0.005] + [0.05] * 14, lambda week: np.repeat([1.1 if week == 10 else 1, 1], [1, 14]))
+    assert [row["after"] for row in judged.alarms if row["cluster"] == "c0"] == ["2026-W12"]
 
 
 def test_a_tiny_call_that_two_jobs_share_does_not_speak_for_the_series():
