@@ -4,15 +4,16 @@ python benchmarks/accuracy.py CORPUS --write docs/accuracy.md
 """
 
 import logging
-import re
 import tempfile
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 from cost_data import corpus_parser, forest_us, latest_aiconfigurator_tables
 from threadpoolctl import threadpool_limits
+from trace_accuracy import from_traces, spread
 
 import calib
 from calib.calibrate.accuracy import CROSS_VALIDATION_WIDENING, summarise
@@ -76,9 +77,9 @@ def by_operation(warehouse: calib.Warehouse, models: ModelSet) -> Iterator[dict]
     rows: dict[tuple[str, ...], list[pl.DataFrame]] = {}
     for series in models.series:
         held_out = parts.get(tuple(getattr(series, name) for name in SERIES))
-        if held_out is not None and series.timing != "upper_bound":
-            device = re.sub("^unnamed-.*", "unnamed", series.device)
-            key = (FAMILIES[series.op], device, series.cluster or series.framework or "traces")
+        if held_out is not None and series.is_benchmark:
+            place = ("several", "nccl-tests") if series.cluster else (series.device, series.framework)
+            key = (FAMILIES[series.op], *place)
             rows.setdefault(key, []).append(with_baselines(series, held_out))
     families = list(dict.fromkeys(FAMILIES.values()))
     for key in sorted(rows, key=lambda key: (families.index(key[0]), key)):
@@ -154,9 +155,12 @@ def new_devices(_: calib.Warehouse, models: ModelSet) -> Iterator[dict]:
 
 def generations(warehouse: calib.Warehouse, _: ModelSet) -> Iterator[dict]:
     rows = warehouse.report(generations=True).filter(
-        pl.col("framework").is_not_null(), pl.col("dtype").is_in(["bf16", "fp16"])
+        pl.col("op").is_in(["gemm", "attention", "all_reduce", "norm"]),
+        pl.col("framework").is_not_null(),
+        pl.col("dtype").is_in(["bf16", "fp16"]),
     )
-    for row in rows.iter_rows(named=True):
+    successive = list(pairwise(("a100_sxm_80gb", "h100_sxm", "b200_sxm")))
+    for row in (row for row in rows.to_dicts() if (row["from_device"], row["to_device"]) in successive):
         yield {
             "Operation": f"{row['op']} {row['dtype']}",
             "Data": row["framework"],
@@ -188,7 +192,8 @@ def markdown(rows: list[dict]) -> str:
 
 
 TABLES = {
-    table.__name__: table for table in (by_sample, by_operation, training_sized_collectives, new_devices, generations)
+    table.__name__: table
+    for table in (by_sample, by_operation, from_traces, spread, training_sized_collectives, new_devices, generations)
 }
 
 

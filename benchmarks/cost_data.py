@@ -10,8 +10,10 @@ from packaging.version import Version
 
 from calib.warehouse.columns import SHAPE_COLUMNS
 from calib.warehouse.operations import memory_bytes, work
+from calib.warehouse.traits import TRAIT_COUNTS
 
 TREES = 20
+NAMES = ("op", "operator", "dtype", "device", "variant")
 
 
 def corpus_parser(description: str | None) -> argparse.ArgumentParser:
@@ -33,8 +35,9 @@ def forest_us(train: pl.DataFrame, test: pl.DataFrame, jobs: int = 1) -> np.ndar
     from sklearn.ensemble import RandomForestRegressor
 
     both = pl.concat([train, test], how="diagonal_relaxed")
-    names = [pl.col(name).rank("dense") for name in ("op", "operator") if name in both.columns]
-    features = both.select(*SHAPE_COLUMNS, work(), memory_bytes(), *names).cast(pl.Float64).fill_null(0)
+    names = [pl.col(name).rank("dense") for name in NAMES if name in both.columns]
+    counts = [name for name in TRAIT_COUNTS if name in both.columns]
+    features = both.select(*SHAPE_COLUMNS, work(), memory_bytes(), *names, *counts).cast(pl.Float64).fill_null(0)
     logs = np.log1p(features.to_numpy())
     logs = logs[:, np.ptp(logs, axis=0) > 0]
     forest = RandomForestRegressor(TREES, random_state=0, n_jobs=jobs).fit(logs[: len(train)], train["time_us"].log())
