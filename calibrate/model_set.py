@@ -15,7 +15,7 @@ from calib.calibrate.prediction.requests import Faulty, read_requests
 from calib.calibrate.prediction.selection import SeriesQuery
 from calib.calibrate.prediction.series import FittedSeries, LabelledModel, series_of, traced_series_of
 from calib.calibrate.prediction.spread import Spreads
-from calib.warehouse.columns import TEXT
+from calib.warehouse.columns import FLAG, TEXT
 from calib.warehouse.devices import Catalogue
 
 
@@ -93,7 +93,8 @@ class ModelSet:
         with np.errstate(over="ignore"):
             numbers = {name: np.exp(log_us + side * log_reach) for name, side in INTERVAL_SIDES.items()}
         answers = [pl.Series(name, values, nan_to_null=True) for name, values in numbers.items()]
-        answers += [pl.Series("extrapolated", outside, nan_to_null=True) > 0, pl.Series("basis", basis.tolist(), TEXT)]
+        flags = np.where(np.isnan(outside), None, outside > 0).tolist()
+        answers += [pl.Series("extrapolated", flags, FLAG), pl.Series("basis", basis.tolist(), TEXT)]
         replaced = {answer.name for answer in answers}
         return pl.DataFrame([*(column for column in table if column.name not in replaced), *answers])
 

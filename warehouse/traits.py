@@ -23,6 +23,7 @@ TRAIT_COUNTS = (
 TRAITS = ("variant", *TRAIT_COUNTS)
 WIDEST_LOAD_BYTES = 16
 TRACED_TIMINGS = ("kernel", "host", "upper_bound")
+KERNEL_TIMED_BENCHMARKS = ("vidur",)  # frameworks whose tables a profiler timed, though no job ran them
 
 # The work of these is decided by their data or their code, so no shape or trait predicts a new call well.
 OPAQUE_OPS = ("custom", "embedding", "indexing", "triton")

@@ -4,7 +4,7 @@ import polars as pl
 
 from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
 from calib.warehouse.operations import FAMILIES, describe_shape
-from calib.warehouse.traits import OPAQUE_OPS, TRACED_TIMINGS
+from calib.warehouse.traits import KERNEL_TIMED_BENCHMARKS, OPAQUE_OPS, TRACED_TIMINGS
 
 FIGURES = (
     "mape", "mape_low", "mape_high", "median_error", "median_error_low", "median_error_high",
@@ -21,7 +21,11 @@ REPORT_COLUMNS: Schema = {
 }
 WORST_SHAPES = 5  # of each series
 LEAST_GATED_SHAPES = 5
-IS_TRACED = (pl.col("timing").is_in(TRACED_TIMINGS) & pl.col("op").is_in(list(FAMILIES))).fill_null(False)
+IS_TRACED = pl.all_horizontal(
+    pl.col("timing").is_in(TRACED_TIMINGS),
+    pl.col("op").is_in(list(FAMILIES)),
+    ~pl.col("framework").fill_null("").is_in(KERNEL_TIMED_BENCHMARKS),
+).fill_null(False)
 
 
 def gated_series(report: pl.DataFrame) -> pl.DataFrame:

@@ -18,7 +18,9 @@ def _reach(shape: Columns) -> Array:
 
 def mean_head_dim(shape: Columns) -> Array:
     """The mean size of a key head and a value head. Values are as wide as keys, unless `value_dim` is given."""
-    mean: Array = np.nanmean([shape["head_dim"], shape["value_dim"]], axis=0)
+    mean: Array = np.where(
+        np.isnan(shape["value_dim"]), shape["head_dim"], (shape["head_dim"] + shape["value_dim"]) / 2
+    )
     return mean
 
 

@@ -1,5 +1,6 @@
 """Shapes as the arrays that a fit works on, and the rates of the device that they ran on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -82,6 +83,11 @@ def shape_keys(shapes: pl.DataFrame, family: Family) -> pl.DataFrame:
     return pl.DataFrame([_key_column(shapes, name) for name in key_names(family)])
 
 
+def key_rows(shapes: pl.DataFrame, family: Family) -> Iterator[tuple[object, ...]]:
+    """The rows of `shape_keys`, without the cost of a frame."""
+    return zip(*(_key_column(shapes, name).to_list() for name in key_names(family)), strict=True)
+
+
 def key_names(family: Family) -> tuple[str, ...]:
     """The columns of `shape_keys`."""
     return ("op", *SHAPES[family])
@@ -89,7 +95,8 @@ def key_names(family: Family) -> tuple[str, ...]:
 
 def _key_column(shapes: pl.DataFrame, name: str) -> pl.Series:
     kind = SHAPE_SCHEMA[name]
-    column = shapes.get_column(name) if name in shapes.columns else pl.Series(name, dtype=kind).clear(len(shapes))
+    if (column := shapes.get_column(name, default=None)) is None:
+        column = pl.Series(name, dtype=kind).clear(len(shapes))
     column = column if column.dtype == kind else column.cast(kind)
     if not column.has_nulls() or name not in DIMENSIONS:
         return column
@@ -120,6 +127,11 @@ def _expressions(family: Family) -> list[pl.Expr]:
 
 def shape_columns(keys: pl.DataFrame, family: Family, dtype: str | None) -> Columns:
     """The result of `shape_keys`, with its sizes, as arrays. No window is NaN."""
+    if family == "memory":  # it has no sizes to work out, and planning a query would take longer than its prediction
+        operators = np.array([name or "" for name in keys.get_column("operator").to_list()], dtype=object)
+        return {name: keys.get_column(name).to_numpy().astype(float) for name in SHAPES[family][1:]} | {
+            "operator": operators
+        }
     chosen = keys.lazy().with_columns(_constants(family, dtype)).select(_expressions(family)).collect()
     return {column.name: column.to_numpy() for column in chosen}
 

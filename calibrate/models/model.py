@@ -14,6 +14,7 @@ from calib.calibrate.models.design import (
     Rates,
     design_of,
     key_names,
+    key_rows,
     shape_columns,
     shape_keys,
 )
@@ -98,7 +99,7 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def has_measured(self, shapes: pl.DataFrame) -> Flags:
         """Whether each shape was measured."""
-        return np.array([key in self._rows for key in shape_keys(shapes, self.family).iter_rows()], dtype=bool)
+        return np.array([key in self._rows for key in key_rows(shapes, self.family)], dtype=bool)
 
     def octaves_outside(self, shapes: pl.DataFrame) -> Array:
         """How far each shape lies beyond the measured range of some dimension or size."""

@@ -95,7 +95,8 @@ class Answerer:
     def _from_models(self, request: SeriesQuery, shapes: pl.DataFrame, rows: Indices) -> Iterator[Answer]:
         """From the device's true costs; else from other devices' true costs; else from its inexact times."""
         pool = self._on_device(request, true_costs=True)
-        from_jobs = _candidates(request, [each for each in pool if each.is_from_jobs and each.op == request.op])
+        own = [each for each in pool if request.timing and each.op == request.op and each.is_from_jobs]
+        from_jobs = _candidates(request, own)
         others = _candidates(request, [each for each in pool if not each.is_from_jobs]) if from_jobs else []
         if request.is_from_a_job and from_jobs and others:
             near = nearer_to_jobs(_some(shapes, rows), from_jobs[0], others[0])

@@ -54,8 +54,8 @@ def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[Asked |
     for row, who in enumerate(zip(*(stored_names(table, name, catalogue) for name in WHO), strict=True)):
         groups.setdefault(who, []).append(row)
     numbers = cache(lambda name: _numbers(table, name))
-    details = {"operator": pl.Series("operator", stored_names(table, "operator", catalogue), TEXT)}
-    details |= {name: _trait(table, name, catalogue) for name in TRAITS if name in table.columns}
+    details = [pl.Series("operator", stored_names(table, "operator", catalogue), TEXT)]
+    details += [_trait(table, name, catalogue) for name in table.columns if name in TRAITS]
     for (op, dtype, device, cluster, framework, timing), members in groups.items():
         rows = np.array(members)
         if op is None or device is None:
@@ -67,7 +67,7 @@ def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[Asked |
             request = SeriesQuery(op, dtype, device, cluster, framework, timing)
             # In a traced row, an empty count of nodes is one that the trace doesn't show.
             unknown = ("nodes",) if request.is_from_a_job and "nodes" in table.columns else ()
-            yield from _checked(request, rows, shape, unknown, list(details.values()))
+            yield from _checked(request, rows, shape, unknown, details)
 
 
 def _trait(table: pl.DataFrame, name: str, catalogue: Catalogue) -> pl.Series:

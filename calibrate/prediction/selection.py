@@ -79,10 +79,11 @@ def share_out(shapes: pl.DataFrame, candidates: Sequence[FittedSeries]) -> Itera
         yield candidates[0], np.arange(len(shapes))
         return
     across = shapes.get_column("nodes", default=pl.Series([1])).to_numpy() > 1
-    merits = [
-        np.where(across, series.max_nodes > 1, series.min_nodes == 1) * (1 + series.model.covers(shapes))
-        for series in candidates
-    ]
+    merits = []
+    for series in candidates:
+        merits.append(np.where(across, series.max_nodes > 1, series.min_nodes == 1) * (1 + series.model.covers(shapes)))
+        if (np.max(merits, axis=0) == 2).all():  # no later one can do better
+            break
     chosen = np.argmax(merits, axis=0)
     for index in np.unique(chosen):
         yield candidates[index], np.flatnonzero(chosen == index)

@@ -10,6 +10,7 @@ import polars as pl
 from calib.calibrate.models import CostModel
 from calib.calibrate.models.physics import Array
 from calib.calibrate.models.traced import TracedSeries, TraceModel
+from calib.warehouse.traits import KERNEL_TIMED_BENCHMARKS
 
 # These times include something besides the operation: the wait for other ranks, or the work of the host.
 INEXACT_TIMINGS = {"upper_bound": "an upper bound, seen from one rank", "host": "timed on the host"}
@@ -71,18 +72,24 @@ class FittedSeries:
     @property
     def is_from_jobs(self) -> bool:
         """Whether it timed the calls of real jobs, and so is the first to answer for such a call."""
-        return isinstance(self.model, TracedSeries) or (self.timing == "kernel" and self.model.tells_traces_apart)
+        if isinstance(self.model, TracedSeries):
+            return True
+        return self.timing == "kernel" and not self._ran_alone and self.model.tells_traces_apart
 
     @property
     def needs_spread(self) -> bool:
         """Whether its intervals must be widened for the calls of real jobs."""
-        return isinstance(self.model, CostModel) and self.timing == "benchmark" and self.model.tells_traces_apart
+        return isinstance(self.model, CostModel) and self._ran_alone and self.model.tells_traces_apart
 
     @property
     def is_benchmark(self) -> bool:
         """Whether its model has seen no trace. A table of compute calls is one, whatever timed it."""
         is_table = self.is_from_jobs and not self.is_pooled and self.model.family != "collective"
-        return self.timing == "benchmark" or is_table
+        return (self._ran_alone and not self.is_pooled) or is_table
+
+    @property
+    def _ran_alone(self) -> bool:
+        return self.timing == "benchmark" or self.framework in KERNEL_TIMED_BENCHMARKS
 
     def serving(self, op: str, dtype: str | None) -> "FittedSeries":
         """The pooled model's series of another operation or dtype in this place. Any other model has only itself."""

@@ -16,10 +16,10 @@ from calib.calibrate.models.validation import COVERAGE
 from calib.warehouse.shapes import Family
 
 BAND_EDGES_US = (15.0, 100.0)  # of the benchmark's time: short calls differ most
-# What to add to a 90% interval of log time, by band. Fitted on the GEMMs of public H100, A100 and B200 traces against
-# AIConfigurator's tables (`benchmarks/accuracy.py --only spread`), and assumed to hold for other operations.
+# What to add to a 90% interval of log time, by band. They cover 90% of the 34 GEMMs in public H100 and B200 traces, as
+# AIConfigurator's tables predict those (`benchmarks/accuracy.py --only spread`), and are assumed for other operations.
 USUAL_REACHES = (0.7, 0.4, 0.4)
-USUAL_REACH_CALLS = 5  # they count as this many of the warehouse's own calls
+USUAL_REACH_CALLS = 10  # they count as this many of the warehouse's own calls
 
 _Reach = Annotated[float, msgspec.Meta(ge=0)]
 
@@ -54,13 +54,14 @@ def learn_spreads(pairs: Iterable[tuple[Family, Prediction, Array]]) -> Spreads:
 
 
 def _reaches(needed: Array, bands: Array) -> tuple[float, float, float]:
-    """Each band's conformal quantile. A few calls lean on the usual figure; with none, all bands' may raise it."""
+    """Each band's conformal quantile. It takes many calls to narrow the usual figure, and few to widen it."""
 
     def quantile(values: Array) -> float:
-        return float(np.quantile(values, min(COVERAGE * (1 + 1 / len(values)), 1))) if len(values) else 0.0
+        return float(np.quantile(values, min(COVERAGE * (1 + 1 / len(values)), 1)))
 
     def reach(band: int) -> float:
-        own, usual = needed[bands == band], max(USUAL_REACHES[band], quantile(needed) * (band not in bands))
-        return (len(own) * quantile(own) + USUAL_REACH_CALLS * usual) / (len(own) + USUAL_REACH_CALLS)
+        own = needed[bands == band]
+        found = quantile(own if len(own) else needed)
+        return max(found, (len(own) * found + USUAL_REACH_CALLS * USUAL_REACHES[band]) / (len(own) + USUAL_REACH_CALLS))
 
     return reach(0), reach(1), reach(2)

@@ -141,6 +141,12 @@ def test_the_spread_narrows_where_jobs_agree_with_benchmarks(tmp_path):
     assert width(learnt) < 1.4 < 2 < width(usual)
 
 
+def test_a_micro_benchmark_that_a_profiler_timed_is_still_a_benchmark(tmp_path):
+    profiled = gemms(30).with_columns(timing=pl.lit("kernel"), framework=pl.lit("vidur"))
+    warehouse = fitted(tmp_path, table(tmp_path / "gemms.csv", profiled))
+    assert width(asked(warehouse, **GEMM, **profiled.select("m", "n", "k").row(0, named=True), timing="kernel")) > 1.5
+
+
 def test_a_trace_lends_its_own_times_to_a_device_that_was_never_measured(traced):
     shape = {"op": "softmax", "operator": "aten::_softmax", "dtype": "bf16", "bytes": 8 * MIB, "timing": "kernel"}
     assert 10.5 * 3350 / 4800 < asked(traced, **shape, device="h200")["predicted_us"] < 10.5

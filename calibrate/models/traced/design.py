@@ -78,8 +78,9 @@ class CallDesign:
     def add(self, parts: str, name: str, values: NDArray[Any] | float = 1.0) -> None:
         """Let a trait scale some parts."""
         cells = np.zeros(len(self)) + values
-        if cells.any():
-            self.traits.update({f"{part} {name}": cells for part in parts})
+        if np.count_nonzero(cells):
+            for part in parts:
+                self.traits[f"{part} {name}"] = cells
 
     def add_each(self, parts: str, name: str, labels: list[str], values: Array | float = 1.0) -> None:
         """Add a trait for each distinct label."""
@@ -95,7 +96,7 @@ def design_calls(shapes: pl.DataFrame, op: str, dtype: str | None, rates: Rates,
     peak = describe_dtype(dtype).peak
     tflops = rates.tflops or assumed.tflops.get(peak, assumed.tflops["bf16"])
     moved = columns.get("memory_bytes", columns.get("bytes", np.empty(0)))
-    moved = np.fmax(moved - np.nan_to_num(columns["broadcast_bytes"]), 1)
+    moved = np.fmax(moved - np.fmax(columns["broadcast_bytes"], 0), 1)
     design = CallDesign(columns)
     at_peak = _AtPeak(op, dtype or "", tflops, rates.memory_gb_per_s or assumed.memory_gb_per_s, rates.sms, moved)
     _FAMILIES[family](design, at_peak)
@@ -214,11 +215,12 @@ def _attention(design: CallDesign, peak: _AtPeak) -> None:
 
 def _classes(shape: Columns, op: str) -> list[str]:
     """The op, but elementwise operators and copies go by their kernel's path, whatever they compute."""
-    paths = ("strided", "cast", "fill", "plain")
-    by_operator = np.where(shape["operator"] == "aten::copy_", "strided", "plain" if op == "elementwise" else op)
-    chosen = np.select([shape[path] for path in paths], paths, by_operator)
-    classes: list[str] = np.where(by_operator == op, op, chosen).tolist()
-    return classes
+    classes = np.full(len(shape["operator"]), "plain" if op == "elementwise" else op, dtype=object)
+    classes[shape["operator"] == "aten::copy_"] = "strided"
+    has_path = classes != op
+    for path in ("plain", "fill", "cast", "strided"):
+        classes[has_path & shape[path]] = path
+    return list(classes)
 
 
 def _memory_op(design: CallDesign, peak: _AtPeak) -> None:
@@ -228,7 +230,7 @@ def _memory_op(design: CallDesign, peak: _AtPeak) -> None:
     usual_elements = shape["bytes"] / describe_dtype(peak.dtype).element_bytes / tensors
     elements = np.fmax(np.where(np.isnan(shape["elements"]), usual_elements, shape["elements"]), 1)
     row = np.where(np.isnan(shape["row_length"]), np.minimum(elements, USUAL_ROW), shape["row_length"])
-    element_us = np.where(np.isin(classes, ("plain", "fill")), VECTOR_ELEMENT_US, ELEMENT_US)
+    element_us = np.array([VECTOR_ELEMENT_US if name in ("plain", "fill") else ELEMENT_US for name in classes])
     reads = 1 + (op == "softmax") * (row > LONGEST_CACHED_ROW)
     serial_us = 0.05 * along_rows * np.sqrt(np.minimum(row, LONGEST_SERIAL_ROW))
     design.start(2.2, serial_us, element_us * elements / peak.sms, 1.2 * reads * peak.memory_us)
@@ -241,7 +243,7 @@ def _memory_op(design: CallDesign, peak: _AtPeak) -> None:
     design.add("CM", "memory.few_rows", along_rows * (np.log(peak.sms * row / elements) / 3).clip(0, 1))
     design.add("S", f"memory.op={op}", along_rows)
     design.add("F", "memory.integer", peak.dtype.startswith(("int", "uint")))
-    design.add("F", "memory.tensors", np.log(np.fmax(np.nan_to_num(shape["tensors"], nan=tensors), 1)) / 2)
+    design.add("F", "memory.tensors", np.log(np.where(np.isnan(shape["tensors"]), tensors, shape["tensors"])) / 2)
     design.add("F", "memory.size", size)
     design.add_each("F", "memory.size_of=", classes, size)
     if op in OPAQUE_OPS:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from calib.calibrate.models.design import SHAPE_SCHEMA, Rates, datasheet_rates, shape_keys
+from calib.calibrate.models.design import SHAPE_SCHEMA, Rates, datasheet_rates, key_rows, shape_keys
 from calib.calibrate.models.model import LOG_REACH_PER_OCTAVE_OUTSIDE, NORMAL_REACH, Prediction
 from calib.calibrate.models.physics import Array, Columns, Flags, Indices
 from calib.calibrate.models.ranges import MeasuredRanges
@@ -208,7 +208,7 @@ class TracedSeries:
         weights = np.zeros((len(design.traits), len(PARTS)))
         for at, name in enumerate(design.traits):
             weights[at, PARTS.index(name[0])] = shared.get(name, 0) + own.get(name, 0) + local.get(name, 0)
-        return evaluate(design.start_us, np.column_stack(list(design.traits.values())) @ weights)
+        return evaluate(design.start_us, np.array(list(design.traits.values())).T @ weights)
 
     def _correction(self, design: CallDesign) -> CallCorrection:
         if len(self.rows) or any(
@@ -226,8 +226,9 @@ class TracedSeries:
 
     def _keys(self, shapes: pl.DataFrame) -> Iterator[tuple[Key, Key]]:
         """Each call's shape, and its traits."""
-        traits = (shapes[name].to_list() if name in shapes.columns else [None] * len(shapes) for name in TRAITS)
-        return zip(shape_keys(shapes, self.family).iter_rows(), zip(*traits, strict=True), strict=True)
+        present, absent = shapes.columns, [None] * len(shapes)
+        traits = (shapes.get_column(name).to_list() if name in present else absent for name in TRAITS)
+        return zip(key_rows(shapes, self.family), zip(*traits, strict=True), strict=True)
 
     @cached_property
     def _rows_by_shape(self) -> dict[Key, dict[Key, list[int]]]:
