@@ -94,7 +94,7 @@ def spread(_: calib.Warehouse, models: ModelSet) -> Iterator[dict]:
             "Usual spread": Spreads().widened(alone, family),
             "Learnt": learnt.widened(alone, family),
         }
-        covered = {name: 100.0 * (np.abs(log_us - its.log_us) <= its.log_reach) for name, its in ways.items()}
+        covered = {name: 100.0 * (np.abs(log_us - its.log_us) <= its.log_half_width) for name, its in ways.items()}
         rows.append(pl.DataFrame({"MAPE": 100 * np.abs(np.exp(alone.log_us - log_us) - 1), **covered}))
     print(f"the spread of all of them, parted at {BAND_EDGES_US} us: {learn_spreads(pairs).log_reaches}\n")
     yield {"Traced GEMMs": sum(map(len, rows))} | pl.concat(rows).mean().row(0, named=True)

@@ -11,7 +11,8 @@ RESAMPLES = 1000
 TAILS = (0.025, 0.975)
 MOST_DRAWN = 1000  # a studentised mean of more errors has much the same distribution
 LEAST_FOR_INTERVALS = 3
-# Cross-validated errors share their training data, so their bootstrap misses some of the refitted model's doubt.
+# Cross-validated errors share their training data, so their bootstrap misses some of the refitted model's variance.
+# This factor gave 95% intervals about that coverage on samples of 30 and of 200 shapes from AIConfigurator's tables.
 CROSS_VALIDATION_WIDENING = 1.25
 
 

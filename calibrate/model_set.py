@@ -1,6 +1,7 @@
 """All the models of one calibration, and the predictions that they give together."""
 
 from collections.abc import Callable, Iterable, Iterator
+from math import isnan
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ from calib.calibrate.models.model import INTERVAL_SIDES
 from calib.calibrate.models.traced import TraceModel
 from calib.calibrate.prediction.answers import Answer, Answerer
 from calib.calibrate.prediction.document import FORMAT, Document, StoredModel, decode_document, format_version
-from calib.calibrate.prediction.requests import Faulty, read_requests
+from calib.calibrate.prediction.requests import InvalidRows, read_requests
 from calib.calibrate.prediction.selection import SeriesQuery
 from calib.calibrate.prediction.series import FittedSeries, LabelledModel, series_of, traced_series_of
 from calib.calibrate.prediction.spread import Spreads
@@ -79,21 +80,25 @@ class ModelSet:
     def _tabulate(
         self, table: pl.DataFrame, answers_to: Callable[[SeriesQuery, pl.DataFrame], Iterator[Answer]]
     ) -> pl.DataFrame:
-        log_us, log_reach, outside = np.full((3, len(table)), np.nan)
+        log_us, log_half_width, outside = np.full((3, len(table)), np.nan)
         basis = np.empty(len(table), dtype=object)
         for asked in read_requests(table, self.catalogue):
-            if isinstance(asked, Faulty):
+            if isinstance(asked, InvalidRows):
                 basis[asked.rows] = asked.problem
                 continue
             for answer in answers_to(asked.request, asked.shapes):
                 rows = asked.rows[answer.rows]
                 basis[rows] = answer.basis
                 if found := answer.prediction:
-                    log_us[rows], log_reach[rows], outside[rows] = found.log_us, found.log_reach, found.extrapolated
+                    log_us[rows], log_half_width[rows], outside[rows] = (
+                        found.log_us,
+                        found.log_half_width,
+                        found.extrapolated,
+                    )
         with np.errstate(over="ignore"):
-            numbers = {name: np.exp(log_us + side * log_reach) for name, side in INTERVAL_SIDES.items()}
+            numbers = {name: np.exp(log_us + side * log_half_width) for name, side in INTERVAL_SIDES.items()}
         answers = [pl.Series(name, values, nan_to_null=True) for name, values in numbers.items()]
-        flags = np.where(np.isnan(outside), None, outside > 0).tolist()
+        flags = [None if isnan(flag) else flag > 0 for flag in outside.tolist()]
         answers += [pl.Series("extrapolated", flags, FLAG), pl.Series("basis", basis.tolist(), TEXT)]
         replaced = {answer.name for answer in answers}
         return pl.DataFrame([*(column for column in table if column.name not in replaced), *answers])

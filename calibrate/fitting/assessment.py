@@ -32,7 +32,7 @@ OPAQUE_NOTE = "opaque: its shapes don't show its work"
 
 
 @dataclass(frozen=True, slots=True)
-class Fitted:
+class FittedGroup:
     """A group's model as JSON, and its rows by the name of their table."""
 
     digest: str
@@ -40,7 +40,7 @@ class Fitted:
     tables: dict[str, pl.DataFrame]
 
 
-def fit_groups(groups: Sequence[Group]) -> list[Fitted]:
+def fit_groups(groups: Sequence[Group]) -> list[FittedGroup]:
     """A worker's task. One thread is quicker on matrices this small, and sums in the same order everywhere."""
     import scipy.linalg  # noqa: F401  (it brings a BLAS of its own, which must be loaded to be limited)
 
@@ -48,7 +48,7 @@ def fit_groups(groups: Sequence[Group]) -> list[Fitted]:
         return [_fit_group(group) for group in groups]
 
 
-def _fit_group(group: Group) -> Fitted:
+def _fit_group(group: Group) -> FittedGroup:
     stored, fitted, validated = (
         _fit_series(group) if group.traced_calls is None else _fit_pool(group, group.traced_calls)
     )
@@ -64,7 +64,7 @@ def _fit_group(group: Group) -> Fitted:
         "parameters": pl.from_dicts(parameters, PARAMETER_COLUMNS),
         "held_out": pl.concat(held_out),
     }
-    return Fitted(group.digest, encode_model(stored), tables)
+    return FittedGroup(group.digest, encode_model(stored), tables)
 
 
 def _fit_series(group: Group) -> tuple[StoredModel, list[FittedSeries], pl.DataFrame]:

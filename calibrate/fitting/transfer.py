@@ -14,7 +14,7 @@ from calib.calibrate.models.model import Prediction
 from calib.calibrate.models.physics import Array
 from calib.calibrate.models.traced import TracedSeries, refit_without
 from calib.calibrate.prediction.borrowing import FEW_SHAPES, has_datasheet
-from calib.calibrate.prediction.selection import SeriesQuery, closest, share_out
+from calib.calibrate.prediction.selection import SeriesQuery, assign_series, closest
 from calib.calibrate.prediction.series import FittedSeries, traced_series_of
 from calib.calibrate.prediction.spread import Spreads, learn_spreads
 from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
@@ -54,7 +54,7 @@ def benchmarked_calls(models: ModelSet) -> Iterator[tuple[Family, Prediction, Ar
         alike = [series for series in benchmarks if (series.device, series.op) == (traced.device, traced.op)]
         if candidates := closest(SeriesQuery(traced.op, traced.dtype, traced.device), alike):
             calls = _sample(traced, models.seed)
-            for series, rows in share_out(calls, candidates):
+            for series, rows in assign_series(calls, candidates):
                 if len(part := calls[rows].filter(~series.model.on_unmeasured_link(calls[rows]))):
                     yield series.model.family, series.model.predict(part), np.log(part["time_us"].to_numpy())
 

@@ -64,6 +64,7 @@ def _features(shape: Columns, sms: int) -> dict[str, Array]:
     }
 
 
+# The starting values were fitted on AIConfigurator's A100, H100 and B200 tables of prefill.
 # Stored models refer to these terms and features. To change one, add an upgrade in calibrate/prediction/document.py.
 ATTENTION = Physics(
     terms={

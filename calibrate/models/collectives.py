@@ -57,6 +57,7 @@ def _features(shape: Columns, sms: int) -> dict[str, Array]:
     }
 
 
+# The starting values were chosen on AIConfigurator's NCCL tables and on public nccl-tests logs, V100 to B200.
 # Stored models refer to these terms and features. To change one, add an upgrade in calibrate/prediction/document.py.
 COLLECTIVE = Physics(
     terms={
@@ -64,10 +65,10 @@ COLLECTIVE = Physics(
         "hop": Term("overhead", 0.7),
         "peer": Term("overhead", 1.0),
         "ramp": Term("overhead", 2.0, "link_gb_per_s", power=0.5),
-        "link": Term("memory", 1.1, "link_gb_per_s", pull=30),
-        "own_share": Term("memory", 0.25, "link_gb_per_s", pull=5),
-        "shared_switch": Term("memory", 0.03, "link_gb_per_s", pull=30),
-        "shared_socket": Term("memory", 0.03, "link_gb_per_s", pull=30),
+        "link": Term("memory", 1.1, "link_gb_per_s", prior_weight=30),
+        "own_share": Term("memory", 0.25, "link_gb_per_s", prior_weight=5),
+        "shared_switch": Term("memory", 0.03, "link_gb_per_s", prior_weight=30),
+        "shared_socket": Term("memory", 0.03, "link_gb_per_s", prior_weight=30),
         "network_hop": Term("overhead", 8.0),
         "network_ramp": Term("overhead", 2.0),
         "adapter": Term("compute", 1.1),

@@ -12,9 +12,9 @@ from calib.calibrate.models.design import (
     shape_keys,
     usual_rates,
 )
-from calib.calibrate.models.model import INTERVAL_SIDES, UNMEASURED_LINK_LOG_REACH, CostModel
+from calib.calibrate.models.model import INTERVAL_SIDES, UNMEASURED_LINK_LOG_HALF_WIDTH, CostModel
 from calib.calibrate.models.physics import Array, Indices
-from calib.calibrate.models.regression import Learned, length_names
+from calib.calibrate.models.regression import FittedParameters, length_names
 from calib.calibrate.models.roofline import starting_parameters
 from calib.calibrate.models.validation import UNTESTED_REACH, cross_validate, interval_reach, learn_series
 from calib.warehouse.columns import WHOLE, conform
@@ -33,7 +33,7 @@ class _Problem:
         self.design = design_of(shape_columns(self.keys, self.family, self.dtype), self.family, self.datasheet.sms)
         self.log_us = np.log(self.rows["time_us"].to_numpy())
 
-    def model(self, learned: Learned, reach: float) -> CostModel:
+    def model(self, learned: FittedParameters, reach: float) -> CostModel:
         *coefficients, excess_sharpness = np.exp(learned.parameters).tolist()
         return CostModel(
             family=self.family,
@@ -82,12 +82,12 @@ def predict_each_from_the_rest(shapes: pl.DataFrame, device: Device, *, seed: in
         problem = _Problem(shapes, device)
         rates = usual_rates(problem.datasheet, problem.family)
         log_us = problem.design.base(rates, starting_parameters(problem.design.physics)).log_us
-        log_reach = np.array([UNMEASURED_LINK_LOG_REACH])
+        log_half_width = np.array([UNMEASURED_LINK_LOG_HALF_WIDTH])
     else:
         others = (shapes.filter(pl.int_range(pl.len()) != row) for row in range(len(shapes)))
         found = [fit_model(rest, device, seed=seed).predict(shapes[row]) for row, rest in enumerate(others)]
-        log_us, log_reach = np.hstack([(each.log_us, each.log_reach) for each in found])
-    return pl.DataFrame({name: np.exp(log_us + side * log_reach) for name, side in INTERVAL_SIDES.items()})
+        log_us, log_half_width = np.hstack([(each.log_us, each.log_half_width) for each in found])
+    return pl.DataFrame({name: np.exp(log_us + side * log_half_width) for name, side in INTERVAL_SIDES.items()})
 
 
 def held_out_log_errors(shapes: pl.DataFrame, device: Device, *, seed: int = 0) -> Array:

@@ -61,13 +61,14 @@ def _convolution_features(shape: Columns, sms: int) -> dict[str, Array]:
     return {name: np.log2(shape[name]) for name in ("m", "n", "k", "batch", "bytes")}
 
 
+# GEMM's starting values were fitted on AIConfigurator's A100, H100 and B200 tables; convolution's are assumed.
 # Stored models refer to these terms and features. To change one, add an upgrade in calibrate/prediction/document.py.
 GEMM = Physics(
     terms={
         "launch": Term("overhead", 2.5),
         "tile_loop": Term("overhead", 3.0),
-        "multiply": Term("compute", 1.3, "tflops", pull=2),
-        "read": Term("memory", 1.1, "memory_gb_per_s", pull=2),
+        "multiply": Term("compute", 1.3, "tflops", prior_weight=2),
+        "read": Term("memory", 1.1, "memory_gb_per_s", prior_weight=2),
         "write": Term("memory", 1.4, "memory_gb_per_s"),
     },
     amounts=_gemm_amounts,

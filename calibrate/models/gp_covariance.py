@@ -7,7 +7,8 @@ import numpy as np
 
 from calib.calibrate.models.physics import Array, Indices
 
-# The centres of log-normal priors. Lengths are in octaves; the others are in natural log time.
+# The centres of log-normal priors, chosen on AIConfigurator's tables.
+# Lengths are in octaves; the others are in natural log time.
 PRIOR_LENGTH = 7.0
 PRIOR_SIGNAL = 0.12
 PRIOR_NOISE = 0.025

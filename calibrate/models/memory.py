@@ -13,6 +13,7 @@ def _features(shape: Columns, sms: int) -> dict[str, Array]:
     return {"bytes": np.log2(shape["bytes"])}
 
 
+# The starting values are assumed: a kernel's launch, and 80% of the datasheet's bandwidth.
 # Stored models refer to these terms and features. To change one, add an upgrade in calibrate/prediction/document.py.
 MEMORY = Physics(
     terms={"launch": Term("overhead", 2.5), "move": Term("memory", 1.25, "memory_gb_per_s")},

@@ -21,15 +21,17 @@ from calib.calibrate.models.design import (
 from calib.calibrate.models.gp_covariance import Kernel
 from calib.calibrate.models.physics import Array, Columns, Flags
 from calib.calibrate.models.ranges import MeasuredRanges
-from calib.calibrate.models.regression import Learned, Regression, length_names
+from calib.calibrate.models.regression import FittedParameters, Regression, length_names
 from calib.calibrate.models.roofline import BaseValue
 from calib.warehouse.devices import Count, Positive
 from calib.warehouse.shapes import Family
 
 INTERVAL_SIDES = {"predicted_us": 0, "low_us": -1, "high_us": 1}
 NORMAL_REACH = 1.645  # standard deviations in half a 90% interval
-LOG_REACH_PER_OCTAVE_OUTSIDE = 0.02  # the correction's doubt levels off far from the data, and the real error doesn't
-UNMEASURED_LINK_LOG_REACH = np.log(3)  # an assumption: a link may be three times as fast or as slow as guessed
+# The correction's variance levels off far from the data, and the real error doesn't. This is an assumption,
+# which `benchmarks/accuracy.py --only by_sample` tests on the largest fifth of AIConfigurator's shapes.
+LOG_HALF_WIDTH_PER_OCTAVE_OUTSIDE = 0.02
+UNMEASURED_LINK_LOG_HALF_WIDTH = np.log(3)  # an assumption: a link may be three times as fast or as slow as guessed
 TRUSTED_CALLS = 3  # a median of this many is no accident, however odd it looks
 
 
@@ -38,7 +40,7 @@ class Prediction:
     """Natural logs of times, with the half-widths of their 90% intervals."""
 
     log_us: Array
-    log_reach: Array
+    log_half_width: Array
     octaves_outside: Array  # how far beyond the measured ranges
     measured: Flags
 
@@ -47,10 +49,10 @@ class Prediction:
         """Whether each shape lies outside a measured range."""
         return self.octaves_outside > 0
 
-    def doubted(self, log_reach: float) -> "Prediction":
+    def as_unmeasured(self, log_half_width: float) -> "Prediction":
         """The same times, as a stand-in for something that was never measured."""
         outside = np.maximum(self.octaves_outside, 1)
-        return replace(self, log_reach=np.hypot(self.log_reach, log_reach), octaves_outside=outside)
+        return replace(self, log_half_width=np.hypot(self.log_half_width, log_half_width), octaves_outside=outside)
 
 
 class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
@@ -87,11 +89,11 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         columns = shape_columns(keys, self.family, self.dtype)
         log_us, log_sd = self._regression.at(design_of(columns, self.family, used.sms), used)
         octaves = self._ranges.octaves_outside(columns)
-        log_reach = np.hypot(self.reach * log_sd, LOG_REACH_PER_OCTAVE_OUTSIDE * octaves)
+        log_half_width = np.hypot(self.reach * log_sd, LOG_HALF_WIDTH_PER_OCTAVE_OUTSIDE * octaves)
         if self.family == "collective":
-            log_reach = np.hypot(log_reach, UNMEASURED_LINK_LOG_REACH * self.on_unmeasured_link(keys))
+            log_half_width = np.hypot(log_half_width, UNMEASURED_LINK_LOG_HALF_WIDTH * self.on_unmeasured_link(keys))
         trust, own_log_us = self._own_measurements(keys) if rates is None else (np.zeros(len(shapes)), log_us)
-        return Prediction(log_us + trust * (own_log_us - log_us), log_reach, octaves, trust > 0)
+        return Prediction(log_us + trust * (own_log_us - log_us), log_half_width, octaves, trust > 0)
 
     def covers(self, shapes: pl.DataFrame) -> Flags:
         """Whether each shape lies inside the measured range of every dimension and size."""
@@ -134,11 +136,13 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return design_of(self._columns, self.family, self.rates.sms)
 
     @cached_property
-    def _learned(self) -> Learned:
+    def _learned(self) -> FittedParameters:
         coefficients = [self.coefficients[name] for name in PHYSICS[self.family].terms]
         lengths = np.array([self.lengths[name] for name in length_names(self.family)])
         parameters = np.log([*coefficients, self.sharpness - 1])
-        return Learned(self.rates, parameters, np.array(self.covariance), Kernel(lengths, self.signal, self.noise))
+        return FittedParameters(
+            self.rates, parameters, np.array(self.covariance), Kernel(lengths, self.signal, self.noise)
+        )
 
     @cached_property
     def _regression(self) -> Regression:

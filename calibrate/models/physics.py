@@ -29,7 +29,7 @@ class Term:
     start: float  # the coefficient before any measurement
     rate: Rate | None = None
     power: float = 1.0
-    pull: float = 1.0  # how firmly the coefficient is held at its start
+    prior_weight: float = 1.0  # how firmly the coefficient is held at its start
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,14 +16,14 @@ BASE_SHAPES = 3000  # a base has about ten parameters, so more shapes add nothin
 BASE_FEATURES = ("balance", "size")
 BALANCE_OCTAVES = (-4, 4)
 SIZE_OCTAVES = (-4, 6)
-DOUBTFUL_RATE_PULL = 0.5
+UNSURE_RATE_PRIOR_WEIGHT = 0.5
 # Shapes that are nearly all overhead say nothing of a rate, and their scatter must not be taken for it.
-REVEALING_SHARE, UNREVEALED_RATE_PULL = 0.5, 5.0
+REVEALING_SHARE, UNMEASURED_RATE_PRIOR_WEIGHT = 0.5, 5.0
 CONTRADICTION = np.log(1.8)  # large collectives this far from what the link promises show that it is not the limit
 
 
 @dataclass(frozen=True, slots=True)
-class Learned:
+class FittedParameters:
     """Everything that is chosen by looking at times, apart from the residuals themselves."""
 
     rates: Rates
@@ -51,7 +51,7 @@ def _points(design: Design, base: BaseValue, codes: dict[str, int]) -> Points:
     return Points(np.column_stack([design.features, balance, size]), categories)
 
 
-def _believed(datasheet: Rates, design: Design, log_us: Array) -> Rates:
+def _without_contradicted_link(datasheet: Rates, design: Design, log_us: Array) -> Rates:
     """Drop the link's rate if large collectives contradict it, as they do where NVLink is off or partly wired.
 
     A collective that is slow across nodes contradicts nothing: the network is the likelier cause.
@@ -66,40 +66,44 @@ def _believed(datasheet: Rates, design: Design, log_us: Array) -> Rates:
     return msgspec.structs.replace(datasheet, link_gb_per_s=None) if contradicted else datasheet
 
 
-def _pulls(design: Design, datasheet: Rates, rates: Rates) -> Array:
+def _prior_weights(design: Design, datasheet: Rates, rates: Rates) -> Array:
     """Only NVLink gives about its datasheet's rate in every machine; other links depend on how they are wired."""
     doubtful = {*missing_rates(design.family, datasheet), *(["link_gb_per_s"] if datasheet.link != "nvlink" else [])}
     promised = design.base(rates, starting_parameters(design.physics))
     only_overhead = bool((promised.busy_us < REVEALING_SHARE * promised.overhead_us).all())
 
-    def pull(term: Term) -> float:
+    def prior_weight(term: Term) -> float:
         if term.rate in doubtful:
-            return DOUBTFUL_RATE_PULL
-        return max(term.pull, UNREVEALED_RATE_PULL) if only_overhead and term.part != "overhead" else term.pull
+            return UNSURE_RATE_PRIOR_WEIGHT
+        return (
+            max(term.prior_weight, UNMEASURED_RATE_PRIOR_WEIGHT)
+            if only_overhead and term.part != "overhead"
+            else term.prior_weight
+        )
 
-    return np.array([*map(pull, design.physics.terms.values()), 1.0])
+    return np.array([*map(prior_weight, design.physics.terms.values()), 1.0])
 
 
-def learn(design: Design, log_us: Array, datasheet: Rates, rng: np.random.Generator) -> Learned:
+def learn(design: Design, log_us: Array, datasheet: Rates, rng: np.random.Generator) -> FittedParameters:
     """Fit the base, then the scales of its correction."""
     sample = rng.permutation(len(design))[:BASE_SHAPES]
     sampled = design.take(sample)
-    datasheet = _believed(datasheet, sampled, log_us[sample])
+    datasheet = _without_contradicted_link(datasheet, sampled, log_us[sample])
     rates = complete_rates(datasheet, sampled, np.exp(log_us[sample]))
     parameters, covariance = fit_base(
-        design.physics, sampled.terms_us(rates), log_us[sample], _pulls(design, datasheet, rates)
+        design.physics, sampled.terms_us(rates), log_us[sample], _prior_weights(design, datasheet, rates)
     )
     base = design.base(rates, parameters)
     points, residuals = _points(design, base, _codes(design)), log_us - base.log_us
     outliers = find_outliers(prior_kernel(points.features.shape[1]), points, residuals)
     sound = np.delete(np.arange(len(points)), outliers)
-    return Learned(rates, parameters, covariance, learn_kernel(points.take(sound), residuals[sound], rng))
+    return FittedParameters(rates, parameters, covariance, learn_kernel(points.take(sound), residuals[sound], rng))
 
 
 class Regression:
     """Predicts log time and its standard deviation."""
 
-    def __init__(self, learned: Learned, design: Design, log_us: Array) -> None:
+    def __init__(self, learned: FittedParameters, design: Design, log_us: Array) -> None:
         self._learned, self._codes = learned, _codes(design)
         self._base = design.base(learned.rates, learned.parameters)
         points = _points(design, self._base, self._codes)

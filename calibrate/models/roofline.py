@@ -61,10 +61,10 @@ def _softened(squares: Array) -> tuple[float, Array]:
     return 2 * ROBUST_SCALE**2 * float((roots - 1).sum()), 1 / roots
 
 
-def fit_base(physics: Physics, terms_us: Array, log_us: Array, pulls: Array) -> tuple[Array, Array]:
+def fit_base(physics: Physics, terms_us: Array, log_us: Array, prior_weights: Array) -> tuple[Array, Array]:
     """The parameters that fit log times best, each pulled towards its start, and their covariance."""
     start, membership = starting_parameters(physics), part_membership(physics)
-    stiffness = (ROBUST_SCALE * pulls) ** 2
+    stiffness = (ROBUST_SCALE * prior_weights) ** 2
 
     def assess(parameters: Array) -> tuple[float, Array, Array]:
         value = evaluate(parameters, terms_us, membership)

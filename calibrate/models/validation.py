@@ -7,7 +7,7 @@ import numpy as np
 from calib.calibrate.models.correction import EXACT_SHAPES
 from calib.calibrate.models.design import Design, Rates
 from calib.calibrate.models.physics import Array, Indices
-from calib.calibrate.models.regression import Learned, Regression, learn
+from calib.calibrate.models.regression import FittedParameters, Regression, learn
 
 LEAST_SHAPES = 5  # with fewer, a held-out error says more about the split than about the model
 MANY_SHAPES = 100  # from here the base and the scales barely depend on which third is missing
@@ -40,18 +40,20 @@ def _folds(shapes: int, seed: int) -> list[Indices]:
     return np.array_split(order, min(shapes, FOLDS if shapes < MANY_SHAPES else FOLDS_OF_MANY))
 
 
-def _learn_without(rows: Indices, design: Design, log_us: Array, datasheet: Rates, seed: int) -> Learned:
+def _learn_without(rows: Indices, design: Design, log_us: Array, datasheet: Rates, seed: int) -> FittedParameters:
     kept = np.delete(np.arange(len(design)), rows)
     return learn(design.take(kept), log_us[kept], datasheet, _generator(seed, 1))
 
 
-def learn_series(design: Design, log_us: Array, datasheet: Rates, seed: int) -> Learned:
+def learn_series(design: Design, log_us: Array, datasheet: Rates, seed: int) -> FittedParameters:
     """The final base and scales. A dense series can spare one fold from them, which then tests that very model."""
     spared = _folds(len(design), seed)[0] if len(design) > DENSE_SHAPES else np.arange(0)
     return _learn_without(spared, design, log_us, datasheet, seed)
 
 
-def cross_validate(design: Design, log_us: Array, datasheet: Rates, seed: int, final: Learned | None = None) -> HeldOut:
+def cross_validate(
+    design: Design, log_us: Array, datasheet: Rates, seed: int, final: FittedParameters | None = None
+) -> HeldOut:
     """Learn the base and the scales without each fold, and predict each of its shapes from all the others."""
     if len(design) < LEAST_SHAPES:
         return HeldOut(np.arange(0), np.empty(0), np.empty(0))

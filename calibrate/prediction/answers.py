@@ -18,12 +18,12 @@ from calib.calibrate.prediction.borrowing import (
 )
 from calib.calibrate.prediction.selection import (
     SeriesQuery,
+    assign_series,
     closest,
     describe_choice,
     describe_guessed_link,
     nearer_to_jobs,
     other_streams,
-    share_out,
     stand_ins,
 )
 from calib.calibrate.prediction.series import FittedSeries
@@ -66,7 +66,7 @@ class Answerer:
         """Every row, from nothing but the device's benchmarks of the operation."""
         pool = [each for each in self._on_device(request, true_costs=True) if each.is_benchmark]
         if candidates := closest(request, [series for series in pool if series.op == request.op]):
-            for series, rows in share_out(shapes, candidates):
+            for series, rows in assign_series(shapes, candidates):
                 yield Answer(rows, series.model.predict(shapes[rows]), describe_choice(request, series))
         else:
             yield Answer(np.arange(len(shapes)), None, f"no benchmark of {request.op} on {request.device}")
@@ -137,7 +137,7 @@ class Answerer:
     ) -> Iterator[Answer]:
         if not len(rows):
             return
-        for series, chosen in share_out(_some(shapes, rows), candidates):
+        for series, chosen in assign_series(_some(shapes, rows), candidates):
             guessed = series.model.on_unmeasured_link(shapes)[rows[chosen]]
             for part in filter(len, (rows[chosen[~guessed]], rows[chosen[guessed]])):
                 found = self._from_series(request, series, _some(shapes, part))
@@ -152,7 +152,7 @@ class Answerer:
         if series.model.on_unmeasured_link(shapes).any():
             return prediction, f"{basis}; {describe_guessed_link(series)}"
         if series.model.family == "memory" and series.op != request.op:
-            return prediction.doubted(NORMAL_REACH * OTHER_OP_LOG_SD), basis
+            return prediction.as_unmeasured(NORMAL_REACH * OTHER_OP_LOG_SD), basis
         if series.model.shape_count < FEW_SHAPES and series.is_true_cost and not prediction.measured.all():
             wanted = replace(request, dtype=series.dtype, cluster=None, framework=None, timing=None)
             lenders = find_lenders(wanted, self._series, self._catalogue)

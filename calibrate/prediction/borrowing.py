@@ -7,17 +7,17 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.models.design import Rates, datasheet_rates, missing_rates
-from calib.calibrate.models.model import NORMAL_REACH, UNMEASURED_LINK_LOG_REACH, Prediction
-from calib.calibrate.prediction.selection import SeriesQuery, closest, distance, share_out
+from calib.calibrate.models.model import NORMAL_REACH, UNMEASURED_LINK_LOG_HALF_WIDTH, Prediction
+from calib.calibrate.prediction.selection import SeriesQuery, assign_series, closest, distance
 from calib.calibrate.prediction.series import FittedSeries
 from calib.warehouse.devices import Catalogue, Device
 from calib.warehouse.operations import FAMILIES
 
 FEW_SHAPES = 20  # from here a series' own model is about as good as it is with borrowing
 MOST_LENDERS = 3
-MUCH_FURTHER = 1.5  # a lender this many times as doubtful as the best one adds nothing
-# How much efficiency differs between two parts or software stacks, in natural log time. They were set by predicting
-# each device of AIConfigurator's tables from the others.
+MUCH_FURTHER = 1.5  # a lender this many times as uncertain as the best one adds nothing
+# How much efficiency differs between two parts or software stacks, in natural log time. These are assumptions, which
+# `benchmarks/accuracy.py --only new_devices` tests.
 SIBLING_LOG_SD = 0.15
 GENERATION_LOG_SD, LOG_SD_PER_YEAR = 0.2, 0.02
 OTHER_DESIGN_LOG_SD = 0.15  # another link means another vendor, or a card that is held to less power
@@ -52,12 +52,12 @@ class Lenders:
 
     def predict(self, shapes: pl.DataFrame) -> Prediction:
         """A geometric mean, weighted by each lender's certainty. Their disagreement widens the interval."""
-        log_us, log_reach = np.empty((2, len(self.by_device), len(shapes)))
+        log_us, log_half_width = np.empty((2, len(self.by_device), len(shapes)))
         for lender, candidates in enumerate(self.by_device.values()):
-            for series, rows in share_out(shapes, candidates):
+            for series, rows in assign_series(shapes, candidates):
                 lent = series.model.predict(shapes[rows], self.rates)
-                log_us[lender, rows], log_reach[lender, rows] = lent.log_us, lent.log_reach
-        variances = np.square(self.log_sds)[:, None] + (log_reach / NORMAL_REACH) ** 2
+                log_us[lender, rows], log_half_width[lender, rows] = lent.log_us, lent.log_half_width
+        variances = np.square(self.log_sds)[:, None] + (log_half_width / NORMAL_REACH) ** 2
         mean = np.average(log_us, axis=0, weights=1 / variances)
         variance = np.average(variances + (log_us - mean) ** 2, axis=0, weights=1 / variances)
         return Prediction(mean, NORMAL_REACH * np.sqrt(variance), np.ones(len(shapes)), np.zeros(len(shapes), bool))
@@ -66,7 +66,7 @@ class Lenders:
 def on_another_network(lent: Prediction, shapes: pl.DataFrame) -> Prediction:
     """Widen what crosses nodes: no datasheet says how the borrower's network compares with the lenders'."""
     across = shapes.get_column("nodes", default=pl.Series([1])).to_numpy() > 1
-    return replace(lent, log_reach=np.maximum(lent.log_reach, UNMEASURED_LINK_LOG_REACH * across))
+    return replace(lent, log_half_width=np.maximum(lent.log_half_width, UNMEASURED_LINK_LOG_HALF_WIDTH * across))
 
 
 def has_datasheet(device: Device, op: str, dtype: str | None) -> bool:
@@ -85,13 +85,13 @@ def find_lenders(request: SeriesQuery, pool: Sequence[FittedSeries], catalogue: 
     lenders = [catalogue.resolve(name) for name in ([device.id] if device.id in offers else offers)]
     if not lenders:
         return None
-    doubts = {each.id: _doubt(each, device, request.op) for each in lenders}
-    support = {name: max(series.shapes for series in offers[name]) for name in doubts}
-    ranked = sorted(doubts, key=lambda name: (doubts[name], -support[name], name))[:MOST_LENDERS]
-    nearest = [name for name in ranked if doubts[name] < MUCH_FURTHER * doubts[ranked[0]]]
+    log_sds = {each.id: _transfer_log_sd(each, device, request.op) for each in lenders}
+    support = {name: max(series.shapes for series in offers[name]) for name in log_sds}
+    ranked = sorted(log_sds, key=lambda name: (log_sds[name], -support[name], name))[:MOST_LENDERS]
+    nearest = [name for name in ranked if log_sds[name] < MUCH_FURTHER * log_sds[ranked[0]]]
     return Lenders(
         {name: _preferred(request, offers[name]) for name in nearest},
-        [doubts[name] for name in nearest],
+        [log_sds[name] for name in nearest],
         datasheet_rates(device, request.dtype),
     )
 
@@ -115,7 +115,7 @@ def _preferred(request: SeriesQuery, offers: list[FittedSeries]) -> list[FittedS
     return sorted(nearest, key=lambda series: not series.is_pooled) if request.is_from_a_job else nearest
 
 
-def _doubt(lender: Device, device: Device, op: str) -> float:
+def _transfer_log_sd(lender: Device, device: Device, op: str) -> float:
     if FAMILIES[op] == "collective" and lender.link != device.link:
         return OTHER_LINK_LOG_SD
     if device.generation and (lender.generation, lender.link) == (device.generation, device.link):
@@ -131,10 +131,10 @@ def blend(own: Prediction, series: FittedSeries, lenders: Lenders, shapes: pl.Da
     spread = np.hypot(RESCALED_LOG_SD, gaps.std()) * np.sqrt(1 + 1 / len(gaps))
     lent = replace(lenders, log_sds=[float(spread)] * len(lenders.log_sds)).predict(shapes)
     level = np.median(gaps) * 0.5 ** (own.octaves_outside / LEVEL_HALVING_OCTAVES)
-    weight = own.log_reach**2 / (own.log_reach**2 + lent.log_reach**2) * ~own.measured
+    weight = own.log_half_width**2 / (own.log_half_width**2 + lent.log_half_width**2) * ~own.measured
     return replace(
         own,
         log_us=own.log_us + weight * (lent.log_us + level - own.log_us),
         # Both rest on the same few shapes, so averaging them narrows nothing.
-        log_reach=own.log_reach + weight * (lent.log_reach - own.log_reach),
+        log_half_width=own.log_half_width + weight * (lent.log_half_width - own.log_half_width),
     )

@@ -29,7 +29,7 @@ NOT_A_NUMBER = 0.5  # which no dimension or flag may be; an empty cell is NaN
 
 
 @dataclass(frozen=True, slots=True)
-class Asked:
+class ValidRows:
     """Rows that ask the same of the same series."""
 
     request: SeriesQuery
@@ -38,14 +38,14 @@ class Asked:
 
 
 @dataclass(frozen=True, slots=True)
-class Faulty:
+class InvalidRows:
     """Rows that are wrong in the same way."""
 
     rows: Indices
     problem: str
 
 
-def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[Asked | Faulty]:
+def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[ValidRows | InvalidRows]:
     """Every row of the table, once."""
     for name in REQUIRED:
         if name not in table.columns:
@@ -59,9 +59,9 @@ def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[Asked |
     for (op, dtype, device, cluster, framework, timing), members in groups.items():
         rows = np.array(members)
         if op is None or device is None:
-            yield Faulty(rows, f"{'device' if op else 'op'} is missing")
+            yield InvalidRows(rows, f"{'device' if op else 'op'} is missing")
         elif op not in FAMILIES:
-            yield Faulty(rows, f"{op!r} is not an operation that calib knows")
+            yield InvalidRows(rows, f"{op!r} is not an operation that calib knows")
         else:
             shape = {name: numbers(name)[rows] for name in SHAPES[FAMILIES[op]] if name != "operator"}
             request = SeriesQuery(op, dtype, device, cluster, framework, timing)
@@ -141,7 +141,7 @@ def _faults(op: str, shape: dict[str, Array]) -> Iterator[tuple[Flags, str]]:
 
 def _checked(
     request: SeriesQuery, rows: Indices, shape: dict[str, Array], unknown: tuple[str, ...], details: list[pl.Series]
-) -> Iterator[Asked | Faulty]:
+) -> Iterator[ValidRows | InvalidRows]:
     for name, values in shape.items():
         if (default := DIMENSIONS[name].default) is not None and name not in unknown:
             shape[name] = np.where(np.isnan(values), shape[default] if isinstance(default, str) else default, values)
@@ -150,7 +150,7 @@ def _checked(
     sound = np.ones(len(rows), dtype=bool)
     for is_faulty, problem in _faults(request.op, shape):
         if (is_faulty & sound).any():
-            yield Faulty(rows[is_faulty & sound], problem)
+            yield InvalidRows(rows[is_faulty & sound], problem)
             sound &= ~is_faulty
     if sound.any():
         kept = rows[sound]
@@ -158,4 +158,4 @@ def _checked(
             pl.Series(name, values[sound], nan_to_null=True).cast(SHAPE_COLUMNS[name]) for name, values in shape.items()
         ]
         columns += [column if len(kept) == len(column) else column.gather(kept) for column in details]
-        yield Asked(request, kept, pl.DataFrame([pl.Series("op", [request.op] * len(kept), TEXT), *columns]))
+        yield ValidRows(request, kept, pl.DataFrame([pl.Series("op", [request.op] * len(kept), TEXT), *columns]))

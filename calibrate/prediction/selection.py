@@ -73,7 +73,7 @@ def other_streams(request: SeriesQuery, pool: Sequence[FittedSeries]) -> list[Fi
     return sorted(streams, key=lambda series: -series.shapes)
 
 
-def share_out(shapes: pl.DataFrame, candidates: Sequence[FittedSeries]) -> Iterator[tuple[FittedSeries, Indices]]:
+def assign_series(shapes: pl.DataFrame, candidates: Sequence[FittedSeries]) -> Iterator[tuple[FittedSeries, Indices]]:
     """Give each shape to the first series whose range holds it, else to the first that spanned nodes as it does."""
     if len(candidates) == 1:
         yield candidates[0], np.arange(len(shapes))

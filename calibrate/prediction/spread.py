@@ -32,7 +32,7 @@ class Spreads(msgspec.Struct, frozen=True):
     def widened(self, prediction: Prediction, family: Family) -> Prediction:
         """A benchmark's prediction, with an interval that holds for traced calls."""
         added = np.array(self.log_reaches.get(family, USUAL_REACHES))[_bands(prediction.log_us)]
-        return replace(prediction, log_reach=np.hypot(prediction.log_reach, added))
+        return replace(prediction, log_half_width=np.hypot(prediction.log_half_width, added))
 
     def describe(self, family: Family) -> str:
         """Where the spread comes from."""
@@ -48,7 +48,7 @@ def learn_spreads(pairs: Iterable[tuple[Family, Prediction, Array]]) -> Spreads:
     """From benchmarks' predictions of traced calls, and the logs of those calls' times."""
     needs: dict[Family, list[Array]] = {}
     for family, prediction, log_us in pairs:
-        needed = np.sqrt(np.maximum((log_us - prediction.log_us) ** 2 - prediction.log_reach**2, 0))
+        needed = np.sqrt(np.maximum((log_us - prediction.log_us) ** 2 - prediction.log_half_width**2, 0))
         needs.setdefault(family, []).append(np.stack([needed, _bands(prediction.log_us)]))
     return Spreads({family: _reaches(*np.hstack(found)) for family, found in sorted(needs.items())})
 

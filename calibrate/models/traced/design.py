@@ -1,6 +1,6 @@
 """A traced call as the pooled model sees it: four starting times, and the traits whose weights scale them.
 
-The starting times and the choice of traits are from public traces of 20 jobs on V100, A100, H100, B200 and MI300X.
+The starting times and the choice of traits are from public traces of jobs on V100, A100, H100, B200 and MI300X.
 Stored models refer to the traits by name. To change a time or a trait, add an upgrade in prediction/document.py.
 """
 

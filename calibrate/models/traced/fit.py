@@ -184,8 +184,8 @@ def fit_and_validate_traces(
         _reach(scores[~problem.opaque], USUAL_REACH),
         _reach(scores[problem.opaque], USUAL_OPAQUE_REACH),
     )
-    log_reach = np.where(problem.opaque, opaque_reach, reach) * log_sd
-    times_us = {name: np.exp(log_us + side * log_reach) for name, side in INTERVAL_SIDES.items()}
+    log_half_width = np.where(problem.opaque, opaque_reach, reach) * log_sd
+    times_us = {name: np.exp(log_us + side * log_half_width) for name, side in INTERVAL_SIDES.items()}
     return problem.model(reach, opaque_reach), pl.DataFrame(times_us)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.models.design import SHAPE_SCHEMA, Rates, datasheet_rates, key_rows, shape_keys
-from calib.calibrate.models.model import LOG_REACH_PER_OCTAVE_OUTSIDE, NORMAL_REACH, Prediction
+from calib.calibrate.models.model import LOG_HALF_WIDTH_PER_OCTAVE_OUTSIDE, NORMAL_REACH, Prediction
 from calib.calibrate.models.physics import Array, Columns, Flags, Indices
 from calib.calibrate.models.ranges import MeasuredRanges
 from calib.calibrate.models.roofline import BaseValue
@@ -149,15 +149,15 @@ class TracedSeries:
         log_us, log_sd = self._correction(design).at(design.features, np.array(design.kinds), base, part_variances)
         octaves = self._octaves_outside(design.columns)
         reach = self.pool.opaque_reach if self.op in OPAQUE_OPS else self.pool.reach
-        log_reach = np.hypot(reach * log_sd, LOG_REACH_PER_OCTAVE_OUTSIDE * octaves)
+        log_half_width = np.hypot(reach * log_sd, LOG_HALF_WIDTH_PER_OCTAVE_OUTSIDE * octaves)
 
         own_log_us, own_log_sd, own_residuals = self._own_repeats(shapes)
         traced = ~np.isnan(own_log_us)
         if rates is not None:
             moved = np.where(traced, base.log_us + own_residuals, log_us)
-            return Prediction(moved, log_reach, octaves, np.zeros(len(shapes), dtype=bool))
-        log_us[traced], log_reach[traced] = own_log_us[traced], NORMAL_REACH * own_log_sd[traced]
-        return Prediction(log_us, log_reach, octaves, traced)
+            return Prediction(moved, log_half_width, octaves, np.zeros(len(shapes), dtype=bool))
+        log_us[traced], log_half_width[traced] = own_log_us[traced], NORMAL_REACH * own_log_sd[traced]
+        return Prediction(log_us, log_half_width, octaves, traced)
 
     def has_measured(self, shapes: pl.DataFrame) -> Flags:
         """Whether each call was traced."""

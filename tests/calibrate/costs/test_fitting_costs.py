@@ -128,7 +128,7 @@ def test_ninety_percent_intervals_cover_about_ninety_percent():
     for seed in range(12):
         model, test = fit_and_validate(gemms(60, seed, noise=0.06), H100)[0], gemms(200, seed + 50, noise=0.06)
         found = model.predict(test)
-        covered.append(np.abs(found.log_us - test["time_us"].log().to_numpy()) <= found.log_reach)
+        covered.append(np.abs(found.log_us - test["time_us"].log().to_numpy()) <= found.log_half_width)
     assert 0.86 <= np.concatenate(covered).mean() <= 0.95
 
 
@@ -136,7 +136,7 @@ def test_intervals_widen_with_the_distance_from_the_data():
     model = fit_and_validate(gemms(60, noise=0.03, octaves=(6, 11)), H100)[0]
     sizes = [2**9, 2**12, 2**15, 2**18]
     found = model.predict(pl.DataFrame({"op": "gemm", "m": sizes, "n": sizes, "k": sizes}))
-    assert (np.diff(found.log_reach) > 0).all()
+    assert (np.diff(found.log_half_width) > 0).all()
     assert found.extrapolated.tolist() == [False, True, True, True]
 
 
