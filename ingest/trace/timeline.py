@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-import msgspec
 import polars as pl
 
 from calib.ingest.spool import SpillStore, Spool
-from calib.ingest.trace.kineto.schema import Args
+from calib.ingest.trace.kineto.schema import Args, decode_args
 
 NS_PER_US = 1000
 
@@ -32,7 +31,6 @@ class Role(IntEnum):
     COPY = 6
 
 
-_decode_args = msgspec.json.Decoder(Args).decode
 LABEL_COLUMNS = {
     "category": pl.String, "name": pl.String, "pid": pl.String, "tid": pl.String, "thread": pl.UInt32,
     "role": pl.UInt8, "step": pl.Int64,
@@ -79,7 +77,7 @@ class Timeline:
     @cached_property
     def has_shapes(self) -> bool:
         """Whether the trace was recorded with `record_shapes`."""
-        return any(_decode_args(signature).has_shapes for signature in self.signatures)
+        return any(decode_args(signature).has_shapes for signature in self.signatures)
 
     @cached_property
     def _carriers(self) -> pl.Series:
@@ -91,7 +89,7 @@ class Timeline:
 
     def args(self, signature: int) -> Args:
         """The arguments behind a signature. Number 0 is an event with neither shapes nor a collective."""
-        return _decode_args(self.signatures[signature])
+        return decode_args(self.signatures[signature])
 
     def label(self, column: str) -> pl.Expr:
         """A column of `labels`, for each row's `label`."""

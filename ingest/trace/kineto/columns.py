@@ -1,16 +1,14 @@
 """Builds a timeline's integer columns from Kineto's events."""
 
 import re
-from collections import defaultdict
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
-import msgspec
 import polars as pl
-from msgspec.structs import replace
 
 from calib.ingest.spool import SpillStore, Spool
-from calib.ingest.trace.kineto.schema import Args, Event
+from calib.ingest.trace.kineto.packing import NO_SIGNATURE, TOO_LARGE, Packed, Packer, numbering
+from calib.ingest.trace.kineto.schema import Event
 from calib.ingest.trace.timeline import LABEL_COLUMNS, NS_PER_US, Role, Timeline
 
 BATCH_EVENTS = 1 << 16
@@ -30,45 +28,29 @@ STEP_MARKER = re.compile(r"ProfilerStep#([0-9]{1,18})")
 _ANNOTATION_NAMES = ("ProfilerStep#", "nccl:", "xccl:", "gloo:", "Optimizer.", "enumerate(DataLoader)", "## ")
 
 _WAIT_COLUMNS = dict.fromkeys(("correlation", "waited_stream", "record_correlation"), pl.Int64)
-_encode = msgspec.json.Encoder().encode
-
-
-def _numbering() -> defaultdict[Any, int]:
-    return defaultdict(count().__next__)
 
 
 class TimelineBuilder:
     """Collects batches of events, in bounded memory."""
 
     def __init__(self, spill: SpillStore) -> None:
-        self._label_ids, self._thread_ids, self._signature_ids = _numbering(), _numbering(), _numbering()
-        self._signature_ids[_encode(Args())]  # takes number 0
+        self._label_ids, self._thread_ids, self._signature_ids = numbering(), numbering(), numbering()
+        self._signature_ids[NO_SIGNATURE]  # takes number 0
         self._labels = pl.DataFrame(schema=LABEL_COLUMNS)
-        self._pending: defaultdict[str, list[Any]] = defaultdict(list)
+        self._packer = Packer()
         self._events, self._waits = Spool(spill), Spool(spill)
         self._spans: dict[Role, Spool] = {role: Spool(spill) for role in Role if role is not Role.OTHER}
         self._timeless = 0
 
-    def add(self, batch: list[Event]) -> None:
-        """Take a batch's complete events. Every line here runs once per event, so each is a tight loop."""
-        events = [event for event in batch if event.ph == "X"]
-        if not events:
+    def add(self, batch: list[Event] | Packed) -> None:
+        """Take the next events."""
+        if isinstance(batch, Packed):
+            if len(self._packer):
+                self._flush()
+            self._append(batch)
             return
-        pending, label_ids, signature_ids = self._pending, self._label_ids, self._signature_ids
-        arguments = [event.args for event in events]
-        pending["label"] += [label_ids[event.cat, event.name, event.pid, event.tid] for event in events]
-        pending["ts"].append(b"\0".join([event.ts for event in events]))
-        pending["dur"] += [event.dur for event in events]
-        pending["correlation"] += [args.correlation for args in arguments]
-        pending["signature"] += [
-            signature_ids[_encode(args if args.node < 0 else replace(args, node=-1))]
-            if args.dims or args.collective or args.early_dims
-            else 0
-            for args in arguments
-        ]
-        pending["node"] += [args.node for args in arguments]
-        pending["waits"] += [args for args in arguments if args.waited_record > 0]
-        if len(pending["label"]) >= BATCH_EVENTS:
+        self._packer.add(batch)
+        if len(self._packer) >= BATCH_EVENTS:
             self._flush()
 
     def finish(self) -> Timeline:
@@ -77,14 +59,17 @@ class TimelineBuilder:
         return Timeline(self._labels, self._spans, list(self._signature_ids), self._events, self._waits, self._timeless)
 
     def _flush(self) -> None:
+        self._append(self._packer.packed())
+        self._packer = Packer()
+
+    def _append(self, packed: Packed) -> None:
+        label = _renumbered(packed, "label", [self._label_ids[label] for label in packed.labels])
         self._describe_new_labels()
-        pending, self._pending = self._pending, defaultdict(list)
-        label = pl.Series("label", pending["label"], pl.UInt32)
-        start = _start_ns(b"\0".join(pending["ts"])).head(len(label))
-        duration = _duration_ns(pl.Series(pending["dur"], dtype=pl.Float64))
+        start = _start_ns(packed.columns["ts"]).head(len(label))
+        duration = _duration_ns(_column(packed, "dur", pl.Float64()))
         timeless = start.is_null() | duration.is_null()
         self._timeless += int(timeless.sum())
-        correlation = pl.Series("correlation", pending["correlation"], pl.Int64, strict=False)
+        correlation = _whole_numbers(packed, "correlation")
         spans = pl.DataFrame(
             {
                 "label": label,
@@ -92,15 +77,16 @@ class TimelineBuilder:
                 "start": start.set(timeless, 0),
                 "end": (start + duration).fill_null(0),
                 "correlation": correlation,
-                "node": pl.Series(pending["node"], dtype=pl.Int64, strict=False),
-                "signature": pl.Series(pending["signature"], dtype=pl.UInt32),
+                "node": _whole_numbers(packed, "node"),
+                "signature": _renumbered(
+                    packed, "signature", [self._signature_ids[text] for text in packed.signatures]
+                ),
             }
         ).with_row_index("event", self._events.rows)
         self._events.append(
             pl.DataFrame({"label_id": label, "start_ns": start, "duration_ns": duration, "correlation": correlation})
         )
-        waits = [(args.correlation, args.waited_stream, args.waited_record) for args in pending["waits"]]
-        self._waits.append(pl.DataFrame(waits, _WAIT_COLUMNS, orient="row", strict=False))
+        self._waits.append(pl.DataFrame(packed.waits, _WAIT_COLUMNS, orient="row", strict=False))
         roles = self._labels["role"].gather(label)
         for role, batches in self._spans.items():
             columns = spans.drop("node" if role in (Role.LAUNCH, Role.KERNEL, Role.COPY) else "correlation")
@@ -121,7 +107,23 @@ class TimelineBuilder:
         return category, name, str(pid), str(tid), thread, int(Role.STEP if marker else role), step
 
 
-def _start_ns(joined: bytes) -> pl.Series:
+def _column(packed: Packed, name: str, dtype: pl.DataType) -> pl.Series:
+    if not packed.events:
+        return pl.Series(name, dtype=dtype)
+    values = pl.Series(name, [bytes(packed.columns[name])]).bin.reinterpret(dtype=pl.Array(dtype, packed.events))
+    return values.reshape((-1,))
+
+
+def _renumbered(packed: Packed, name: str, numbers: list[int]) -> pl.Series:
+    return pl.Series(name, numbers, pl.UInt32).gather(_column(packed, name, pl.UInt32()))
+
+
+def _whole_numbers(packed: Packed, name: str) -> pl.Series:
+    values = _column(packed, name, pl.Int64())
+    return values.replace(TOO_LARGE, None) if values.min() == TOO_LARGE else values
+
+
+def _start_ns(joined: bytearray) -> pl.Series:
     """Microseconds, as their digits, to exact nanoseconds. Null for what isn't a time."""
     text = pl.Series([joined.replace(b'"', b"").decode("latin-1")]).str.split("\0").explode(empty_as_null=True)
     scaled = text.cast(pl.Decimal(38, 3), strict=False).to_physical()

@@ -1,22 +1,37 @@
 """Parses a PyTorch Profiler trace into a timeline and an envelope."""
 
+from contextlib import closing
+from functools import partial
+from multiprocessing import current_process, parent_process
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import polars as pl
+
 from calib.ingest.content import Content
 from calib.ingest.spool import SpillStore
 from calib.ingest.trace.kineto.columns import TimelineBuilder
 from calib.ingest.trace.kineto.envelope import Envelope, read_envelope
+from calib.ingest.trace.kineto.parallel import packed_pieces
 from calib.ingest.trace.kineto.recognition import ADVICE, lookalike, starts_like_a_trace, utf8_chunks
 from calib.ingest.trace.kineto.stream import EVENTS_KEY, TraceStream
 from calib.ingest.trace.timeline import Timeline
 from calib.warehouse.errors import InputError, UnknownFormatError
+
+MAX_PROCESSES = 4  # one process reads the file, and can feed no more
 
 
 def parse(content: Content, spill: SpillStore) -> tuple[Timeline, Envelope, list[str]]:
     """A trace's events, what it says about its job, and a warning if its JSON needed repair."""
     if not starts_like_a_trace(content):
         raise UnknownFormatError(f"this is {lookalike(content)}. {ADVICE}")
-    stream, builder = TraceStream(utf8_chunks(content)), TimelineBuilder(spill)
-    for batch in stream.batches():
-        builder.add(batch)
+    processes = _spare_processes()
+    with TemporaryDirectory(dir=spill.scratch) as folder:
+        shortcut = partial(packed_pieces, folder=Path(folder), processes=processes) if processes > 1 else None
+        stream, builder = TraceStream(utf8_chunks(content), shortcut), TimelineBuilder(spill)
+        with closing(stream.batches()) as batches:
+            for batch in batches:
+                builder.add(batch)
     timeline = builder.finish()
     if not stream.has_events:
         raise UnknownFormatError(f"JSON with no {EVENTS_KEY}, so not a PyTorch Profiler trace. {ADVICE}")
@@ -26,3 +41,8 @@ def parse(content: Content, spill: SpillStore) -> tuple[Timeline, Envelope, list
         raise UnknownFormatError(f"a Chrome trace with none of PyTorch's operators or kernels. {ADVICE}")
     repairs = ", ".join(f"{fault} ({count:,})" for fault, count in sorted(stream.repairs.items()))
     return timeline, read_envelope(stream.envelope), [f"Repaired invalid JSON: {repairs}."] if repairs else []
+
+
+def _spare_processes() -> int:
+    """The cores that other workers leave to this one. `--jobs 1` starts no worker, and Dask's can have no child."""
+    return min(pl.thread_pool_size(), MAX_PROCESSES) if parent_process() and not current_process().daemon else 1

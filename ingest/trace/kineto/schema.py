@@ -1,10 +1,16 @@
 """The parts of an event that calib reads. The decoder skips the rest without building it."""
 
+import re
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, field
+
+CHUNK_BYTES = 1 << 17  # small enough that a chunk and its events stay in the processor's cache
+# Only a guess, since a string or a nested list can look the same. The decoder confirms it: text that starts at an
+# event and stops anywhere but after one is not a valid list.
+BETWEEN_EVENTS = re.compile(rb'\}\s*+,\s*+(?=\{\s*+"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp)")')
 
 ABSENT = Raw()
 UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -59,6 +65,7 @@ class Event(msgspec.Struct, gc=False):
 
 decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
 decode_event = msgspec.json.Decoder(Event, strict=False).decode
+decode_args = msgspec.json.Decoder(Args).decode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 

@@ -1,23 +1,30 @@
 """A trace's JSON, read a chunk at a time whatever its layout."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
 
 from calib.ingest.trace.kineto.json_repair import SPACE, BeyondRepairError, Mender, StarvedError, TooDeepError
-from calib.ingest.trace.kineto.schema import UNDECODABLE, Event, decode_event, decode_events, loaded, salvage
+from calib.ingest.trace.kineto.packing import Packed
+from calib.ingest.trace.kineto.schema import (
+    BETWEEN_EVENTS,
+    UNDECODABLE,
+    Event,
+    decode_event,
+    decode_events,
+    loaded,
+    salvage,
+)
 from calib.warehouse.errors import InputError
 
 MAX_VALUE_BYTES = 16 << 20  # one event, or one top-level value beside the events
 EVENTS_KEY = "traceEvents"
+LONG_BYTES = 64 << 20  # of a trace that is worth starting other processes for
 
-# Only a guess, since a string or a nested list can look the same. The decoder confirms it: text that starts at an
-# event and stops anywhere but after one is not a valid list.
-_BETWEEN_EVENTS = re.compile(rb'\}\s*+,\s*+(?=\{\s*+"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp)")')
 _TAIL_BYTES = 4096
 _MIXED_UP = (
     "The file is damaged beyond one value, as when several ranks write to one path. "
@@ -25,22 +32,25 @@ _MIXED_UP = (
 )
 
 Value = TypeVar("Value")
+# Packs the first events of some chunks, and returns the bytes that they took and the chunks that follow.
+Shortcut = Callable[[Iterator[bytes]], Generator[Packed, None, tuple[int, Iterator[bytes]]]]
 
 
 class TraceStream:
     """Yields a trace's events in batches. After the last, `envelope` has the other top-level values."""
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
+    def __init__(self, chunks: Iterator[bytes], shortcut: Shortcut | None = None) -> None:
         self.envelope: dict[str, Any] = {}
         self.repairs: Counter[str] = Counter()
         self.has_events = False
         self._chunks = chunks
+        self._shortcut = shortcut  # taken once, when the trace turns out to be long
         self._text = b""
         self._position = 0
         self._offset = 0  # of `_text` in the file
         self._final = False
 
-    def batches(self) -> Iterator[list[Event]]:
+    def batches(self) -> Generator[list[Event] | Packed]:
         """Read the file to its end."""
         self._expect(b"{")
         while self._next_item(b"}"):
@@ -52,12 +62,19 @@ class TraceStream:
         if self._peek():
             raise self._damaged(self._position, "more text follows the end of the trace")
 
-    def _events(self) -> Iterator[list[Event]]:
+    def _events(self) -> Iterator[list[Event] | Packed]:
         if self.has_events:
             raise self._damaged(self._position, f"a second {EVENTS_KEY} list begins")
         self.has_events = True
         self._expect(b"[")
         while self._next_item(b"]"):
+            if self._shortcut and self._offset >= LONG_BYTES and not self._final:
+                used_bytes, self._chunks = yield from self._shortcut(
+                    chain([self._text[self._position :]], self._chunks)
+                )
+                self._offset += self._position + used_bytes
+                self._text, self._position, self._shortcut = b"", 0, None
+                continue
             if len(self._text) - self._position < _TAIL_BYTES:
                 self._read_more()
             yield self._many_events() or self._events_one_by_one()
@@ -65,7 +82,7 @@ class TraceStream:
     def _many_events(self) -> list[Event]:
         """The fast path: every whole event at hand, in one call of the decoder."""
         for start in (len(self._text) - _TAIL_BYTES, self._position):
-            if cuts := list(_BETWEEN_EVENTS.finditer(self._text, max(start, self._position))):
+            if cuts := list(BETWEEN_EVENTS.finditer(self._text, max(start, self._position))):
                 with suppress(*UNDECODABLE):
                     piece = memoryview(self._text)[self._position : cuts[-1].start() + 1]
                     events = decode_events(b"".join((b"[", piece, b"]")))
@@ -85,7 +102,7 @@ class TraceStream:
         return events
 
     def _one_event(self) -> Event:
-        if cut := _BETWEEN_EVENTS.search(self._text, self._position, self._position + _TAIL_BYTES):
+        if cut := BETWEEN_EVENTS.search(self._text, self._position, self._position + _TAIL_BYTES):
             with suppress(*UNDECODABLE):
                 event = decode_event(self._text[self._position : cut.start() + 1])
                 self._position = cut.start() + 1

@@ -1,17 +1,25 @@
 """From an event's name and arguments to the description of its call."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import IntEnum
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from itertools import count
 
 import polars as pl
 
-from calib.ingest.operator_tables import COMMUNICATION, AttentionRule, GemmRule, LinearRule, OperatorTables, Rule
+from calib.ingest.operator_tables import (
+    COMMUNICATION,
+    AttentionRule,
+    GemmRule,
+    KernelRule,
+    LinearRule,
+    OperatorTables,
+    Rule,
+)
 from calib.ingest.trace.kineto.envelope import Envelope
-from calib.ingest.trace.kineto.schema import Args
+from calib.ingest.trace.kineto.schema import Args, decode_args
 from calib.ingest.trace.operators.attention import describe_attention
 from calib.ingest.trace.operators.collectives import describe_collective
 from calib.ingest.trace.operators.convolutions import CONVOLUTIONS, describe_convolution
@@ -27,6 +35,7 @@ from calib.warehouse.operations import COLLECTIVES, MEMORY_BOUND
 CALLEE = ("label", "signature", "collective", "multiplies", "stated")
 MAX_SIZE = 2**50  # a petabyte; more is damage, and would overflow
 BACKWARD = "Backward"  # ends the name of an autograd function's backward pass
+REMEMBERED = 1 << 14  # names, and descriptions: the ranks of a job and the pieces of a long trace repeat them
 
 UNKNOWN_OPERATOR = "it runs GEMM or attention kernels, and no entry of [[operators]] gives its shape"
 _FIELDS = dict.fromkeys(("op", "dtype", "excluded", "operator", "group"), TEXT) | {"sequence": WHOLE, "per_rank": FLAG}
@@ -40,13 +49,18 @@ class Claim(IntEnum):
     GEMM = 3
 
 
+@lru_cache(maxsize=1)
+def _lookups(tables: OperatorTables) -> tuple[Callable[[str], list[Rule]], Callable[[str], KernelRule | None]]:
+    return lru_cache(REMEMBERED)(tables.for_operator), lru_cache(REMEMBERED)(tables.for_kernel)
+
+
 class Describer:
     """Describes the calls of one trace."""
 
     def __init__(self, timeline: Timeline, envelope: Envelope, tables: OperatorTables) -> None:
         self.timeline, self.envelope = timeline, envelope
         self.names: list[str] = timeline.labels["name"].to_list()
-        self.rules, self._kernel_rule = cache(tables.for_operator), cache(tables.for_kernel)
+        self.rules, self._kernel_rule = _lookups(tables)
         self._numbers: defaultdict[str, int] = defaultdict(count(1).__next__)
         self._stated: dict[int, Call] = {}
 
@@ -103,23 +117,35 @@ class Describer:
     def _described(self, rows: pl.DataFrame) -> Iterator[tuple[object, ...]]:
         for callee in rows.select(CALLEE).unique().iter_rows():
             label, signature, collective, multiplies, stated = callee
-            name, args, traits = self.names[label], self.timeline.args(signature), Traits()
-            call = self._stated.get(stated)
-            if call is None and collective:
-                call = self.collective(label, signature) or _unknown_collective(name, args)
-            elif call is None and args.has_shapes:
-                inputs = Inputs(args)
-                call = _in_range(_describe_compute(name, inputs, self.rules(name), multiplies))
-                traits = traits_of(name, call, inputs, args.strides)
-            if call is None:
-                continue
-            call = _in_range(call)
-            call = call._replace(operator=call.operator or name)
-            fields = (*(getattr(call, field) for field in _FIELDS), *map(call.shape.get, SHAPE_COLUMNS))
-            yield (*callee, call.coverage, *fields, *traits)
+            name, fields = self.names[label], None
+            if call := self._stated.get(stated):
+                fields = _fields(name, call, Traits())
+            elif not collective:
+                fields = _compute_fields(name, self.timeline.signatures[signature], tuple(self.rules(name)), multiplies)
+            elif call := self.collective(label, signature) or _unknown_collective(name, self.timeline.args(signature)):
+                fields = _fields(name, call, Traits())
+            if fields:
+                yield (*callee, *fields)
 
 
-def _describe_compute(name: str, inputs: Inputs, rules: list[Rule], multiplies: bool) -> Call:
+def _fields(name: str, call: Call, traits: Traits) -> tuple[object, ...]:
+    call = _in_range(call)
+    call = call._replace(operator=call.operator or name)
+    return call.coverage, *(getattr(call, field) for field in _FIELDS), *map(call.shape.get, SHAPE_COLUMNS), *traits
+
+
+@lru_cache(REMEMBERED)
+def _compute_fields(
+    name: str, signature: bytes, rules: tuple[Rule, ...], multiplies: bool
+) -> tuple[object, ...] | None:
+    if not (args := decode_args(signature)).has_shapes:
+        return None
+    inputs = Inputs(args)
+    call = _in_range(_describe_compute(name, inputs, rules, multiplies))
+    return _fields(name, call, traits_of(name, call, inputs, args.strides))
+
+
+def _describe_compute(name: str, inputs: Inputs, rules: tuple[Rule, ...], multiplies: bool) -> Call:
     for rule in rules:
         if rule.op in MEMORY_BOUND:
             return describe_traffic(name, inputs)._replace(op=rule.op)

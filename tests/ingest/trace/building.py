@@ -3,9 +3,9 @@
 import json
 from itertools import count
 
-from calib.ingest import trace
 from calib.ingest.content import Content
 from calib.ingest.reading import ReadOptions
+from calib.ingest.trace import reader
 
 H100 = "NVIDIA H100 80GB HBM3"
 BF16 = "c10::BFloat16"
@@ -107,8 +107,8 @@ def read_text(text, folder, **options):
     path = folder / "trace.json"
     path.write_bytes(text.encode() if isinstance(text, str) else text)
     content = Content(path)
-    assert trace.recognises(content)
-    return trace.read(content, ReadOptions(**options), folder)
+    assert reader.recognises(content)
+    return reader.read(content, ReadOptions(**options), folder)
 
 
 def calls(reading, *columns):

@@ -3,9 +3,9 @@ import json
 import polars as pl
 import pytest
 
-from calib.ingest import trace
 from calib.ingest.content import Content
 from calib.ingest.reading import ReadOptions
+from calib.ingest.trace import reader
 from tests.ingest.trace.building import time_by_reason
 
 GEMMS = ["aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"]
@@ -24,7 +24,7 @@ GEMMS = ["aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"]
 )
 def test_real_traces_give_their_known_totals(corpus, tmp_path, name):
     expected = json.loads((corpus / "traces/expected.json").read_text())[f"{name}.json.gz"]
-    reading = trace.read(Content(corpus / f"traces/{name}.json.gz"), ReadOptions(), tmp_path)
+    reading = reader.read(Content(corpus / f"traces/{name}.json.gz"), ReadOptions(), tmp_path)
     calls, reasons = reading.tables["measurements"], time_by_reason(reading)
     gemms = calls.filter(pl.col("operator").is_in(GEMMS))
     assert len(reading.tables["events"]) == expected["complete_events"]

@@ -1,5 +1,6 @@
 """A trace that is read in pieces, through the scratch folder, gives what it gives when it is read at once."""
 
+import json
 import random
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +15,10 @@ import calib
 from calib.ingest import spool
 from calib.ingest.spool import SpillStore, Spool, batches_of, slices
 from calib.ingest.trace.kineto import columns
+from calib.ingest.trace.kineto.packing import Packed
 from calib.ingest.trace.nesting import pieces
-from tests.ingest.trace.building import Trace, calls, comms, one_gemm, rank_trace, shapes, time_by_reason
+from calib.warehouse.errors import InputError
+from tests.ingest.trace.building import Trace, calls, comms, one_gemm, rank_trace, read_text, shapes, time_by_reason
 
 GEMM = shapes([8, 16], [16, 32])
 ATTENTION = shapes([1, 4, 64, 32], [1, 4, 64, 32], [1, 4, 64, 32])
@@ -149,3 +152,54 @@ def test_a_piece_waits_only_for_the_thread_whose_call_is_still_open(tmp_path):
     assert [count for rows in parts if (count := len(rows.filter(thread=0)))] == [3]
     assert max(map(len, parts)) <= 13
     assert sum(map(len, parts)) == len(ranges)
+
+
+def read_in_processes(text, folder):
+    """A reading, and how many pieces other processes decoded for it."""
+    pieces_decoded, add = [], columns.TimelineBuilder.add
+
+    def counting(builder, batch):
+        pieces_decoded.append(isinstance(batch, Packed))
+        add(builder, batch)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("calib.ingest.trace.kineto.recognition.CHUNK_BYTES", 6000)
+        patch.setattr("calib.ingest.trace.kineto.stream.LONG_BYTES", 1)
+        patch.setattr("calib.ingest.trace.kineto.parallel.PIECE_BYTES", 1)
+        patch.setattr("calib.ingest.trace.kineto.parser._spare_processes", lambda: 2)
+        patch.setattr(columns.TimelineBuilder, "add", counting)
+        return read_text(text, folder), sum(pieces_decoded)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text,
+        lambda text: text.replace("@", 'a 5" disk'),
+        lambda text: text.replace('"#"', json.dumps([{"name": "like an event"}] * 1000)),
+        lambda text: text.rstrip()[:-1] + ', "more": ' + json.dumps([{"ph": "X", "name": "no event"}] * 1000) + "}",
+    ],
+    ids=["valid", "needs repair", "a list within an event", "a list after the events"],
+)
+def test_a_trace_decoded_in_several_processes_gives_the_same_tables(tmp_path, spoil):
+    trace = tangled_trace(0).annotation("@", 5000, 5).op("aten::view", 5001, 1, {"unread": "#"})
+    for at in range(6000, 7000, 10):
+        trace.call("aten::mm", at, 1, GEMM)
+    text = spoil(trace.text(indent=1))
+    alone, (together, pieces_decoded) = read_text(text, tmp_path), read_in_processes(text, tmp_path)
+    assert pieces_decoded > 3
+    assert together.warnings == alone.warnings
+    for name, table in alone.tables.items():
+        assert_frame_equal(together.tables[name], table, check_row_order=name.startswith("event"), check_exact=True)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_fault_after_the_pieces_of_other_processes_is_placed_at_its_byte(tmp_path):
+    text = tangled_trace(0).text(indent=1)[:-500]
+    with pytest.raises(InputError, match=f"byte {len(text):,}: the trace is cut short"):
+        read_in_processes(text, tmp_path)
+
+
+def test_a_correlation_too_large_for_64_bits_is_null(tmp_path):
+    events = Trace().kernel(100, 5, 2**63).kernel(200, 5, 2**63 - 1).read(tmp_path).tables["events"]
+    assert events["correlation"].to_list() == [None, 2**63 - 1]

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calib.ingest import trace as reader
 from calib.ingest.content import Content
+from calib.ingest.trace import reader
 from calib.ingest.trace.kineto import stream
 from calib.ingest.trace.kineto.stream import TraceStream
 from calib.warehouse.errors import InputError, UnknownFormatError
