@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,8 +20,8 @@ class Usage(NamedTuple):
     peak_mb: float
 
 
-def timed(*command: object) -> Usage:
-    """Run a command, and exit with its messages if it fails.
+def timed(*command: object, statuses: Container[int] = (0,)) -> Usage:
+    """Run a command, and exit with its messages unless it ends with one of the `statuses`.
 
     Linux starts a child's peak at its parent's size, so keep the calling process small.
     """
@@ -30,7 +31,7 @@ def timed(*command: object) -> Usage:
             _, status, usage = os.wait4(child.pid, 0)
             child.returncode = os.waitstatus_to_exitcode(status)
         wall_s = time.perf_counter() - started
-        if child.returncode:
+        if child.returncode not in statuses:
             messages.seek(0)
             sys.exit(f"{messages.read()}\n{command} failed with status {child.returncode}")
     return Usage(wall_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / MAXRSS_PER_MB)
