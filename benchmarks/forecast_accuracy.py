@@ -21,7 +21,8 @@ from calib.calibrate.accuracy import summarise
 from calib.calibrate.model_set import ModelSet
 from calib.forecast.correction.fitting import learn_corrections
 from calib.forecast.correction.forecaster import Forecaster
-from calib.forecast.scenario.defaults import peak_tflops, resolve_plans
+from calib.forecast.scenario.columns import peak_tflops
+from calib.forecast.scenario.defaults import resolve_plans
 from calib.forecast.scenario.job import FLOPS_PER_PARAM
 from calib.forecast.scenario.schema import Training
 from calib.forecast.step.config_arrays import Floats, PlanArrays

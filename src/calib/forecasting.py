@@ -15,7 +15,7 @@ from calib.files import replace_atomically
 from calib.forecast.correction.forecaster import FORECAST_COLUMNS, Forecaster
 from calib.forecast.report.report import forecast_job
 from calib.forecast.report.sweep import sweep_batch
-from calib.forecast.scenario.defaults import PLAN_COLUMNS
+from calib.forecast.scenario.columns import PLAN_COLUMNS
 from calib.forecast.scenario.hugging_face import read_config
 from calib.forecast.scenario.job import Job, resolve_job
 from calib.forecast.scenario.schema import parse_scenario

@@ -59,7 +59,7 @@ def test_one_sites_effects_sum_to_the_minimum_that_a_general_optimiser_finds_und
         return 2 * np.log1p(((slopes @ theta - measured) / 0.05) ** 2).sum() + np.sum((theta / WIDTHS) ** 2)
 
     case = {"device": "x", "cluster": "", "framework": "", "age": 0, "n_experts": 0, "n_layers": 1, "d_model": 1}
-    design, sample = Design(pl.DataFrame([case] * 80)), observed(measured, np.arange(80))
+    design, sample = Design(pl.DataFrame([case | {"pooled": True}] * 80)), observed(measured, np.arange(80))
     fitted = fit_posterior(design, lambda thetas: ((thetas * slopes).sum(axis=1), slopes), sample, np.ones(80, bool))
     summing = design.summing(*design.places)
     assert summing @ fitted.coefficients == pytest.approx(minimize(loss, 0 * WIDTHS).x, abs=1e-3)

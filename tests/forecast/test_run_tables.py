@@ -7,7 +7,7 @@ from calib.calibrate.model_set import ModelSet
 from calib.forecast.correction.forecaster import Forecaster
 from calib.forecast.scenario.defaults import resolve_plans
 from calib.warehouse.errors import InputError
-from tests.forecast.builders import CATALOGUE, EXPERTS, gemms, operation_model, predict, runs
+from tests.forecast.builders import CATALOGUE, EXPERTS, gemms, learnt_from, operation_model, predict, runs
 
 REFUSED = [
     ({"gpu": None}, "no gpu"),
@@ -151,6 +151,14 @@ def test_a_cpu_is_forecast_from_its_models_alone_with_no_launch_time():
     expected = 6 * 1024 * (params + 1024**2) / 1e13 + 8 * 3.5 * 1024**2 / 1e9 + traffic / 1e11
     assert row["predicted_step_time_s"] == pytest.approx(expected, rel=0.05)
     assert "100% from calibrated models" in row["basis"]
+
+    slow = runs({"gpu": "Some CPU", "precision": "fp32", "step_time_s": 1.5 * expected})
+    assert predict(runs({}), learnt_from(slow, models)).equals(predict(runs({})))
+
+
+def test_a_column_of_another_meaning_is_no_fault_where_it_plays_no_part():
+    rows = predict(runs({}, {"routing": "adaptive", "dispatcher": "slurm", "cp_comm": "?"}))
+    assert rows["predicted_step_time_s"].n_unique() == 1
 
 
 LARGE = {"gpu": "h100", "precision": "fp8", "d_model": 8192, "n_heads": 64, "seq_len": 8192}

@@ -24,7 +24,8 @@ from calib.forecast.correction.stored import (
     describe_runs,
     named,
 )
-from calib.forecast.scenario.defaults import PLAN_KEY, resolve_plans
+from calib.forecast.scenario.columns import PLAN_KEY
+from calib.forecast.scenario.defaults import resolve_plans
 from calib.forecast.step.config_arrays import Floats
 from calib.forecast.step.layer_costs import PRIOR_WIDTHS
 from calib.forecast.step.plan_groups import PlanGroup, cost_plans, joined
@@ -74,6 +75,8 @@ def learn_corrections(
         return FittedCorrections([], pl.DataFrame(schema=REPORT_COLUMNS), ())
     plans = _usable(resolve_plans(runs, catalogue))
     timed = pooling.with_ages(plans.filter(col("refusal").is_null()))
+    rated = [name for name in timed["device"].unique() if catalogue.resolve(name).peak_tflops]
+    timed = timed.with_columns(pooled=col("device").is_in(rated))
     groups, uncosted = cost_plans(timed.unique(CASE).sort(CASE), models, catalogue)
     uncosted = timed.select(CASE).join(uncosted, on=CASE, nulls_equal=True)
     notes = _notes(pl.concat([plans.select("refusal"), uncosted.select("refusal")]).drop_nulls())
@@ -225,7 +228,7 @@ class _Fit:
             low_s=(col("log_time") - quantile * col("deviation")).exp(),
             high_s=(col("log_time") + quantile * col("deviation")).exp(),
         )
-        scored, effects = _score(held_out, self._seed), pooling.site_effects(site).values()
+        scored, effects = _score(held_out, self._seed), pooling.site_effects(site, pooled=runs["pooled"][0]).values()
         correction = Correction(
             device=site[0],
             labels=[site[1:]],
@@ -237,7 +240,7 @@ class _Fit:
             mape=scored["mape"],
             held_out=held_out.select(list(RUN_RESULTS)).to_dict(as_series=False),
             step_model=2,
-            pooled=self._pooled(site),
+            pooled=self._pooled(site) if runs["pooled"][0] else None,
             latest=_latest(runs),
             slowdown=round(runs.select(col("slowdown").median()).item(), DIGITS),
             repeat_sd=_repeat_sd(runs),

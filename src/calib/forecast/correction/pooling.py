@@ -52,12 +52,15 @@ def _version_order(version: str) -> tuple[list[int], bool, list[int], str]:
     return [*map(int, re.findall(r"\d+", number))], not early, [*map(int, re.findall(r"\d+", rest))], version
 
 
-def site_effects(site: Site) -> dict[str, Effect]:
+def site_effects(site: Site, *, pooled: bool = True) -> dict[str, Effect]:
     """The effects that all runs of a site have, by level.
 
-    Runs that name no framework may be of any age, so they have nothing in common with those that do.
+    Runs that name no framework may be of any age, so they have nothing in common with those that do. Nor has a
+    device with no datasheet, such as a CPU, which is not `pooled`.
     """
     device, _, framework = site
+    if not pooled:
+        return {level: (level, site) for level in LEVEL_SHARES}
     return {
         "shared": ("shared", framework is None),
         "software": ("software", framework),
@@ -126,7 +129,7 @@ class Design:
 
 
 def _effects(site: Site, rows: pl.DataFrame) -> Iterator[tuple[Effect, dict[str, float], Flags]]:
-    for level, effect in site_effects(site).items():
+    for level, effect in site_effects(site, pooled=rows["pooled"][0]).items():
         widths = {name: width * LEVEL_SHARES[level] ** 0.5 for name, width in PRIOR_WIDTHS.items()}
         yield effect, widths, np.ones(len(rows), bool)
     ages, architectures = rows["age"].to_numpy(), rows.select(ARCHITECTURE).to_series()

@@ -57,7 +57,10 @@ def choose(
 ) -> AppliedCorrection:
     """The correction for a device and labels. A label that is None matches any."""
     own = [each for each in corrections if each.device == device.id]
-    if not own and not (corrections and device.peak_tflops):  # a CPU has nothing in common with the GPUs
+    # A device with no datasheet, such as a CPU, neither lends nor borrows.
+    rated = device.peak_tflops and [each for each in corrections if catalogue.resolve(each.device).peak_tflops]
+    corrections = rated or own
+    if not corrections:
         doubt = RUNS_FAST if device.peak_tflops else "the interval rests on priors"
         return AppliedCorrection(basis=f"no runs on {device.id}", caveat=f"{doubt}; {ASK_FOR_RUNS}")
     if corrections[0].step_model == 1:

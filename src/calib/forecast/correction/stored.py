@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import xxhash
 
-from calib.forecast.scenario.defaults import PLAN_KEY
+from calib.forecast.scenario.columns import PLAN_KEY
 from calib.forecast.step.config_arrays import Floats
 from calib.forecast.step.layer_costs import PRIOR_WIDTHS
 from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema

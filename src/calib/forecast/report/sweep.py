@@ -9,7 +9,7 @@ from calib.forecast.correction.forecaster import Forecaster
 from calib.forecast.report.footprint import memory_of
 from calib.forecast.report.job_step import JobStep, checked_plan, model_step
 from calib.forecast.report.report import check_islands
-from calib.forecast.scenario.defaults import LARGEST_COUNT
+from calib.forecast.scenario.columns import LARGEST_COUNT
 from calib.forecast.scenario.job import Job
 from calib.forecast.step.schedule import BOTTLENECKS
 from calib.warehouse.columns import FLAG, REAL, TEXT, WHOLE, Schema

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from calib.forecast.architecture import Architecture
-from calib.forecast.scenario.defaults import DEFAULT_MLP_WIDTHS, LARGEST_COUNT, NOT_MODELLED, OTHER_LAYERS
+from calib.forecast.scenario.columns import LARGEST_COUNT, NOT_MODELLED, OTHER_LAYERS
+from calib.forecast.scenario.defaults import DEFAULT_MLP_WIDTHS
 from calib.warehouse.errors import InputError
 
 # What model families call each size, the commonest name first.

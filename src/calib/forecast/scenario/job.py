@@ -10,15 +10,8 @@ import msgspec
 import polars as pl
 
 from calib.forecast.architecture import PRESETS, Architecture, find_preset
-from calib.forecast.scenario.defaults import (
-    DEFAULT_GPUS_PER_NODE,
-    EXPERTS_UNKNOWN,
-    LARGEST_COUNT,
-    PLAN_COLUMNS,
-    SETTLED_BY,
-    peak_tflops,
-    resolve_plans,
-)
+from calib.forecast.scenario.columns import EXPERTS_UNKNOWN, LARGEST_COUNT, PLAN_COLUMNS, SETTLED_BY, peak_tflops
+from calib.forecast.scenario.defaults import DEFAULT_GPUS_PER_NODE, resolve_plans
 from calib.forecast.scenario.schema import Island, Model, Scenario, did_you_mean
 from calib.warehouse.devices import Catalogue, Device
 from calib.warehouse.dtypes import DTYPES, canonical_dtype

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from calib.forecast.scenario.defaults import LARGEST_COUNT
+from calib.forecast.scenario.columns import LARGEST_COUNT
 from calib.warehouse.devices import Device
 from calib.warehouse.errors import InputError
 

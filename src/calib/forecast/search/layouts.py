@@ -13,7 +13,8 @@ from calib.forecast.report.batch_split import Staircase, staircase
 from calib.forecast.report.footprint import job_state_gib
 from calib.forecast.report.job_step import lines_of
 from calib.forecast.report.warnings import stages_are_even
-from calib.forecast.scenario.defaults import SETTLED_BY, ceil_div, resolve_plans
+from calib.forecast.scenario.columns import SETTLED_BY, ceil_div
+from calib.forecast.scenario.defaults import resolve_plans
 from calib.forecast.scenario.job import Job, ResolvedIsland
 from calib.forecast.step.config_arrays import PlanArrays
 from calib.forecast.step.memory import activations_gib, usable_gib

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from calib.forecast.scenario.defaults import BLOCK_RECIPES
+from calib.forecast.scenario.columns import BLOCK_RECIPES
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]

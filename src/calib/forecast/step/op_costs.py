@@ -12,7 +12,7 @@ from calib.calibrate.model_set import ModelSet
 from calib.calibrate.models import datasheet_us
 from calib.calibrate.prediction.selection import SeriesQuery, closest
 from calib.calibrate.prediction.series import FittedSeries
-from calib.forecast.scenario.defaults import NARROW, STAND_INS
+from calib.forecast.scenario.columns import NARROW, STAND_INS
 from calib.forecast.step.config_arrays import Floats
 from calib.forecast.step.operation import Cost
 from calib.warehouse.columns import REAL, SHAPE_COLUMNS, conform

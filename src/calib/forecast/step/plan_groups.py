@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.model_set import ModelSet
-from calib.forecast.scenario.defaults import NARROW, peak_tflops
+from calib.forecast.scenario.columns import NARROW, peak_tflops
 from calib.forecast.step.config_arrays import Flags, Floats, PlanArrays
 from calib.forecast.step.layer_costs import PRIOR_WIDTHS, step_operations
 from calib.forecast.step.op_costs import OperationCosts
