@@ -8,7 +8,7 @@ import argparse
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,6 +30,8 @@ from calib.forecast.step.memory import activations_gib, state_gib, usable_gib
 from calib.ingest.reading import ReadOptions
 from calib.ingest.tables import read_runs
 from calib.warehouse.devices import built_in_catalogue
+
+Pairs = Sequence[tuple[pl.DataFrame, pl.DataFrame]]  # runs that are given, and those to forecast
 
 CATALOGUE = built_in_catalogue()
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -138,23 +140,23 @@ def parameters(plans: PlanArrays) -> tuple[Floats, Floats]:
     return plans.all_layers * plans.layer_params * plans.tp + embeddings + experts, experts
 
 
-def with_peak_times(runs: pl.DataFrame) -> pl.DataFrame:
-    """The runs with their step times at an MFU of 1, in `peak_s`. Attention counts as causal."""
+def with_peak_times(runs: pl.DataFrame, keys_seen: float) -> pl.DataFrame:
+    """The runs with their step times at an MFU of 1, in `peak_s`. A query sees that share of the keys."""
     rows = resolve_plans(runs, CATALOGUE)
     plans = PlanArrays.of(rows)
     total, experts = parameters(plans)
     active = total - experts * (1 - plans.experts_per_token / np.maximum(1, plans.n_experts))
-    keys = plans.n_window_layers * plans.window + (plans.all_layers - plans.n_window_layers) * plans.seq_len / 2
+    keys = plans.n_window_layers * plans.window + (plans.all_layers - plans.n_window_layers) * plans.seq_len * keys_seen
     flops = FLOPS_PER_PARAM * (active + plans.attention_width * keys) * plans.seq_len * rows["global_batch"].to_numpy()
     peaks = [peak_tflops(CATALOGUE.resolve(name), precision) for name, precision in rows["device", "precision"].rows()]
     return runs.with_columns(peak_s=flops / (1e12 * plans.n_gpus * np.array(peaks)), routed=plans.routed)
 
 
-def constant_mfu(pairs: Iterable[tuple[pl.DataFrame, pl.DataFrame]], alike: Sequence[str] = ()) -> pl.DataFrame:
+def constant_mfu(pairs: Pairs, alike: Sequence[str], keys_seen: float) -> pl.DataFrame:
     """A calculator that is given the median MFU of the other runs: of those that are alike, as far as there are any."""
     mfu, forecasts = (pl.col("peak_s") / pl.col("step_time_s")).median(), []
     for train, test in pairs:
-        known, asked = with_peak_times(train), with_peak_times(test).with_columns(mfu=None)
+        known, asked = with_peak_times(train, keys_seen), with_peak_times(test, keys_seen).with_columns(mfu=None)
         for start in range(len(alike)):
             medians = known.group_by(alike[start:]).agg(found=mfu)
             asked = (
@@ -167,9 +169,11 @@ def constant_mfu(pairs: Iterable[tuple[pl.DataFrame, pl.DataFrame]], alike: Sequ
     return pl.concat(forecasts)
 
 
-def mape(rows: pl.DataFrame) -> str:
-    """In percent."""
-    return f"{100 * np.abs((rows['predicted_step_time_s'] / rows['step_time_s']).to_numpy() - 1).mean():.1f}"
+def baseline(pairs: Pairs, alike: Sequence[str] = ()) -> str:
+    """A constant MFU's MAPE, dense / experts, with attention counted whole or halved: whichever does better."""
+    error = (pl.col("predicted_step_time_s") / pl.col("step_time_s") - 1).abs().mean().alias("mape")
+    found = pl.concat(constant_mfu(pairs, alike, keys_seen).group_by("routed").agg(error) for keys_seen in (0.5, 1.0))
+    return " / ".join(f"{100 * mape:.1f}" for mape in found.group_by("routed").min().sort("routed")["mape"])
 
 
 def scores(rows: pl.DataFrame) -> dict[str, str]:
@@ -227,7 +231,7 @@ def with_runs(name: str, runs: pl.DataFrame) -> list[object]:
     found = scores(held_out(splits(runs, columns)))
     few = brief(held_out(draws(runs))) if len(runs) > FEW_RUNS else ""
     figures = (found[key] for key in ("mape", "median", "covered", "width"))
-    return [name, f"{len(runs):,}", " × ".join(columns), *figures, few, mape(constant_mfu(splits(runs, columns)))]
+    return [name, f"{len(runs):,}", " × ".join(columns), *figures, few, baseline(list(splits(runs, columns)))]
 
 
 def without_runs(name: str, runs: pl.DataFrame, operations: ModelSet) -> list[object]:
@@ -255,16 +259,12 @@ def modern_runs(corpus: Path) -> pl.DataFrame:
     )
 
 
-def modern_row(name: str, rows: pl.DataFrame, pairs: Sequence[tuple[pl.DataFrame, pl.DataFrame]] = ()) -> list[object]:
+def modern_row(name: str, rows: pl.DataFrame, pairs: Pairs = ()) -> list[object]:
     """A row of the table of modern runs: each figure for dense models, then for mixtures of experts."""
-
-    def both(frame: pl.DataFrame, figure: Callable[[pl.DataFrame], str]) -> str:
-        return " / ".join(figure(frame.filter(routed=routed)) for routed in (False, True))
-
     kinds = [scores(rows.filter(routed=routed)) for routed in (False, True)]
     ours = [" / ".join(kind[key] for kind in kinds) for key in ("mape", "covered", "width")]
-    baselines = [both(constant_mfu(pairs, alike), mape) if pairs else "" for alike in (ALIKE[:2], ALIKE)]
-    return [name, both(rows, lambda kind: str(len(kind))), *ours, *baselines]
+    baselines = [baseline(pairs, alike) if pairs else "" for alike in (ALIKE[:2], ALIKE)]
+    return [name, f"{(~rows['routed']).sum()} / {rows['routed'].sum()}", *ours, *baselines]
 
 
 def modern_rows(corpus: Path) -> Iterator[list[object]]:

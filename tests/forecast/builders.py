@@ -59,6 +59,8 @@ def plans(**changes):
 class PaperCosts:
     """Round costs: 100 TFLOP/s, 1 ms an attention, 1 TB/s of memory, and 100 GB/s for whatever stays on a node."""
 
+    narrow_share = None
+
     def __init__(self, host_timed=True):
         self.host_timed = host_timed
 

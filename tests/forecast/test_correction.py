@@ -149,6 +149,10 @@ def test_unlabelled_runs_that_the_model_cannot_explain_move_a_forecast_less_than
     assert 1 < unlabelled < ours**0.25
 
 
+def test_one_unlabelled_run_of_slow_software_is_believed():
+    assert slowdown(UNSEEN, learnt_from(timed(TABLE[4], 1.5))) == pytest.approx(1.5, rel=0.05)
+
+
 def test_a_new_release_starts_from_the_last_and_an_old_one_can_be_asked_for():
     routed = TABLE.with_columns(**EXPERTS)
     releases = {"25.9": 1.4, "25.11": 1.0}

@@ -33,7 +33,7 @@ REFUSED = [
     ({"n_window_layers": 2}, "needs a window"),
     ({"n_mamba_layers": 4}, "n_mamba_layers means state-space"),
     ({"extra": '{"mamba_d_state":16}'}, "mamba_d_state means"),
-    ({"model": "Nemotron-3-Nano", "n_layers": None}, "model Nemotron-3-Nano means"),
+    ({"model": "Nemotron-3-Nano", "n_layers": None, "ep": 8}, "model Nemotron-3-Nano means"),
     ({"gpu": "abacus"}, "abacus has no calibrated model"),
     ({"gpu": "mi250", "n_gpus": 2, "global_batch": 2}, "link_gb_per_s"),
 ]

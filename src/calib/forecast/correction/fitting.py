@@ -15,7 +15,6 @@ from calib.forecast.correction.pooling import SITE, Design, Effect, Indices, Sit
 from calib.forecast.correction.posterior import Observations, fit_posterior, interval_quantile, noise_of
 from calib.forecast.correction.stored import (
     DIGITS,
-    POOR_MAPE,
     RUN_RESULTS,
     Correction,
     Pooled,
@@ -112,7 +111,7 @@ def _notes(refused: pl.DataFrame) -> tuple[str, ...]:
 
 def _mixture_warnings(correction: Correction, runs: pl.DataFrame) -> Iterator[str]:
     """Runs that the model can't explain widen the intervals of all that share their labels."""
-    if correction.mape <= POOR_MAPE or "source_id" not in runs.columns or runs["source_id"].n_unique() == 1:
+    if correction.misfit <= 1 or "source_id" not in runs.columns or runs["source_id"].n_unique() == 1:
         return
     counts = runs.group_by("source_id").len().sort("len", "source_id", descending=[True, False]).rows()
     sources = ", ".join(f"{source} ({describe_runs(count)})" for source, count in counts[:REASONS_SHOWN])
@@ -167,7 +166,14 @@ class _Fit:
         self._posterior = fit_posterior(self._design, self._log_times, self._observed, np.ones(len(runs), bool))
         uncorrected, _ = self._log_times(np.zeros((len(cases), len(PRIOR_WIDTHS))))
         slowdowns = np.exp(self._observed.log_times - uncorrected[self._observed.cases])
-        self.runs = runs.with_columns(**self._held_out(_folds(runs, seed)), slowdown=slowdowns)
+        errors = np.abs(self._posterior.log_times[self._observed.cases] - self._observed.log_times)
+        self.runs = (
+            runs.with_columns(
+                **self._held_out(_folds(runs, seed)), slowdown=slowdowns, noise=self._observed.noise, error=errors
+            )
+            .with_columns(scatter=(col("error") / col("noise")).median().over(SITE).clip(lower_bound=1))
+            .with_columns(deviation=(col("variance") + (col("scatter") * col("noise")) ** 2).sqrt())
+        )
 
     def _log_times(self, thetas: Floats) -> tuple[Floats, Floats]:
         parts = np.split(thetas, np.cumsum([len(group.rows) for group in self._groups])[:-1])
@@ -177,14 +183,14 @@ class _Fit:
         return np.concatenate(values), np.concatenate(gradients)
 
     def _held_out(self, folds: Indices) -> dict[str, Floats]:
-        """Each run's log time and its standard deviation, from a fit that never saw its like."""
+        """Each run's log time and the doubt about it, from a fit that never saw its like."""
         log_times, variances = np.empty((2, len(folds)))
         for fold in np.unique(folds):
             left_out = folds == fold
             fitted = fit_posterior(self._design, self._log_times, self._observed, ~left_out, self._posterior)
             cases = self._observed.cases[left_out]
             log_times[left_out], variances[left_out] = fitted.log_times[cases], fitted.variances()[cases]
-        return {"log_time": log_times, "deviation": np.sqrt(variances + self._observed.noise**2)}
+        return {"log_time": log_times, "variance": variances}
 
     def _theta(self, *effects: Effect) -> Theta:
         return named(self._design.summing(*effects) @ self._posterior.coefficients)
@@ -242,6 +248,8 @@ class _Fit:
             step_model=2,
             pooled=self._pooled(site) if runs["pooled"][0] else None,
             latest=_latest(runs),
+            routed_share=runs.select((col("n_experts") > 0).mean()).item(),
+            scatter=round(runs["scatter"][0], DIGITS),
             slowdown=round(runs.select(col("slowdown").median()).item(), DIGITS),
             repeat_sd=_repeat_sd(runs),
         )

@@ -79,10 +79,9 @@ class Forecast:
         """The factor from each step time to either end of its 90% interval."""
         _, gradient = self.costed.log_times(self._modelled_theta)
         unseen = ~self._architectures.is_in(list(self.correction.architectures)).fill_null(True).to_numpy()
+        noise = self.correction.scatter * noise_of(self.costed.plans.routed)
         variance = (gradient @ self.correction.covariance * gradient).sum(axis=1)
-        variance += (
-            unseen * (gradient**2 @ as_array(ARCHITECTURE_WIDTHS) ** 2) + noise_of(self.costed.plans.routed) ** 2
-        )
+        variance += unseen * (gradient**2 @ as_array(ARCHITECTURE_WIDTHS) ** 2) + noise**2
         modelled = np.exp(self.correction.quantile * np.sqrt(variance))
         return np.asarray(np.where(np.isnan(self._repeats[2]), modelled, self._repeats[2]))
 

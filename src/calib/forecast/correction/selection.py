@@ -28,6 +28,7 @@ RUNS_FAST = "well-tuned software is assumed, so this tends to be too fast"
 EITHER_WAY = "such forecasts can be too fast or too slow"
 PRIOR_COVARIANCE = np.diag(WIDTHS**2)
 RELEASE_VARIANCES = as_array(RELEASE_WIDTHS) ** 2 + as_array(SITE_RELEASE_WIDTHS) ** 2
+MIXED_SCATTER = 4.0  # times the usual noise: a median error of 20% in the very runs that were fitted
 BEST_MAPE = 5.0  # in a pool, a site that the model explains better than this weighs no more for it
 
 
@@ -40,6 +41,7 @@ class AppliedCorrection:
     theta: Floats = field(default_factory=UNCORRECTED.copy)
     covariance: Floats = field(default_factory=PRIOR_COVARIANCE.copy)
     quantile: float = NORMAL_QUANTILE
+    scatter: float = 1.0  # over the usual noise
     labels: Labels = (None, None)  # of the operation models that it was fitted over
     warns: bool = False  # whether the caveat is about runs that the user has
     architectures: dict[str, Theta] = field(default_factory=dict)
@@ -146,11 +148,12 @@ def _describe_own(sites: Sequence[Correction]) -> tuple[str, str | None]:
     mape = float(np.average([site.mape for site in sites], weights=[_weight(site) for site in sites]))
     place = "/".join(filter(None, (sites[0].device, *shared_labels(labels))))
     basis = f"corrected by {describe_runs(runs)} on {place} (held-out MAPE {mape:.1f}%)"
+    poor = np.average([site.misfit for site in sites], weights=[_weight(site) for site in sites]) > 1
     apart_pct = 100 * np.ptp(np.log([site.slowdown for site in sites]))
-    if len(labels) > 1 and max(mape, apart_pct) > POOR_MAPE:
+    if len(labels) > 1 and (poor or apart_pct > POOR_MAPE):
         advice = f"name a cluster or framework (they have {_describe_labels(sites)})"
         return basis, f"the model explains them poorly together; {advice}"
-    if mape > POOR_MAPE:
+    if poor:
         return (
             basis,
             "the model explains them poorly; if they mix software or clusters, label them apart",
@@ -160,7 +163,7 @@ def _describe_own(sites: Sequence[Correction]) -> tuple[str, str | None]:
 
 def _discounted(site: Correction, theta: Theta, covariance: list[list[float]]) -> tuple[Floats, Floats]:
     """Unlabelled runs that the model explains poorly are likely a mixture, which may say nothing about the request."""
-    trust = min(1.0, POOR_MAPE / max(site.mape, BEST_MAPE)) ** 2 if site.labels[0] == (None, None) else 1.0
+    trust = min(1.0, MIXED_SCATTER / site.scatter) ** 2 if site.labels[0] == (None, None) else 1.0
     mean = as_array(theta)
     doubt = (1 - trust) * (PRIOR_COVARIANCE + trust * np.outer(mean, mean))
     return trust * mean, trust * site.matrix(covariance) + doubt
@@ -174,6 +177,7 @@ def _own(sites: Sequence[Correction], version: str | None) -> AppliedCorrection:
         caveat=caveat,
         warns=caveat is not None,
         quantile=float(np.average([site.quantile for site in sites], weights=[_weight(site) for site in sites])),
+        scatter=float(np.average([site.scatter for site in sites], weights=[_weight(site) for site in sites])),
         labels=shared_labels([each for site in sites for each in site.labels]),
     )
 

@@ -18,7 +18,7 @@ from calib.warehouse.errors import CalibError
 Labels = tuple[str | None, str | None]  # cluster and framework
 Theta = dict[str, float]
 
-POOR_MAPE = 20.0  # no better than a datasheet
+POOR_MAPE, POOR_ROUTED_MAPE = 20.0, 40.0  # worse than with no runs at all, for dense models and mixtures of experts
 DIGITS = 8
 # The first release stored its covariances in this order, and didn't say so.
 FIRST_PARAMETERS = (
@@ -64,6 +64,8 @@ class Correction(msgspec.Struct, frozen=True, kw_only=True):
     pooled: Pooled | None = None
     # By `configuration_keys`: the step time of its latest runs, their number, and the releases since.
     latest: dict[str, tuple[Positive, int, int]] = {}
+    routed_share: float = 0.0  # of its runs, that are of mixtures of experts
+    scatter: float = 1.0  # its runs' median error in the fit, over the usual noise; 1 at least
     slowdown: float = 1.0  # the median of its runs' times over the uncorrected model's
     repeat_sd: float = 0.0  # of the log times of one configuration's runs in one release
 
@@ -71,6 +73,11 @@ class Correction(msgspec.Struct, frozen=True, kw_only=True):
     def place(self) -> str:
         """The device, with the labels that all of its runs share."""
         return "/".join(filter(None, (self.device, *shared_labels(self.labels))))
+
+    @property
+    def misfit(self) -> float:
+        """Above 1, the model explains its runs poorly."""
+        return self.mape / (POOR_MAPE + self.routed_share * (POOR_ROUTED_MAPE - POOR_MAPE))
 
     def matrix(self, covariance: list[list[float]]) -> Floats:
         """A stored covariance in today's parameters. One that was added since the fit has its prior."""

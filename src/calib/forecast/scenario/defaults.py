@@ -9,6 +9,7 @@ import polars as pl
 from calib.forecast.scenario.columns import (
     CHOICES,
     MODEL_PARALLEL,
+    NOT_MODELLED,
     PLAN_COLUMNS,
     RECIPE_PRECISION,
     RECIPES,
@@ -192,6 +193,7 @@ def _steps() -> list[list[pl.Expr]]:
     # Megatron logs its defaults for these in a dense run too.
     sized = pl.sum_horizontal("experts_per_token", "d_ff_expert", "d_ff_shared") > 0
     dense = pl.when(~ROUTED & sized).then(pl.lit("a dense model, since n_experts is not given"))
+    unmodelled_layers = pl.format(f"{{}} means {NOT_MODELLED}", "other_layers")
     modules = col("recompute_modules").str.to_lowercase()
     others = modules.str.replace_all(r"\b(?:moe|mlp|core_attn)\b", "").str.strip_chars(" ,;+[]'\"")
     untimed = (
@@ -221,5 +223,5 @@ def _steps() -> list[list[pl.Expr]]:
             _assuming(remark, stand_in, untimed, dense),
             pl.coalesce("fault", first_reason(contradictions())),
         ],
-        [pl.coalesce("fault", first_reason(gaps())).alias("refusal")],
+        [pl.coalesce(unmodelled_layers, "fault", first_reason(gaps())).alias("refusal")],
     ]

@@ -11,7 +11,6 @@ from calib.forecast.scenario.columns import (
     EXPERTS_UNKNOWN,
     LARGEST_COUNT,
     MODEL_PARALLEL,
-    NOT_MODELLED,
     OTHER_LAYERS,
     RECIPE_PRECISION,
     REPLICA_BATCH,
@@ -34,7 +33,6 @@ def gaps() -> list[tuple[pl.Expr, pl.Expr]]:
     names = [pl.when(col(name).is_null()).then(pl.lit(name)) for name in _NEEDED]
     lacking = pl.concat_str(names, separator=", ", ignore_nulls=True)
     return [
-        (col("other_layers").is_not_null(), pl.format(f"{{}} means {NOT_MODELLED}", "other_layers")),
         (
             ~ROUTED & (col("n_active_params") < col("n_params")),
             pl.lit(f"n_active_params is below n_params, and {EXPERTS_UNKNOWN}"),

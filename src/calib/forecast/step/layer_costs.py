@@ -199,7 +199,8 @@ class _Step:
             )
 
         count = sum(rows * elements(matrix) for group, rows in self.matrices for matrix in group)
-        size = (plans.fp8 | plans.fp4) * CAST_BYTES * np.where(plans.block_scaled, BLOCK_SCALING, 1.0) * count
+        apart = (plans.fp8 | plans.fp4) & (self.costs.narrow_share is None)  # a share of the 16-bit time holds them
+        size = apart * self.fused * CAST_BYTES * np.where(plans.block_scaled, BLOCK_SCALING, 1.0) * count
         return self._moving("casts", size, {"casts": 1, "block_scaling": plans.block_scaled})
 
     def _attention(self) -> tuple[Cost, Cost]:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from calib.forecast.step.config_arrays import Floats, PlanArrays
+from calib.forecast.step.config_arrays import Flags, Floats, PlanArrays
 from calib.forecast.step.layer_costs import PRIOR_WIDTHS
 from calib.forecast.step.operation import Behind, Beside, Operation, Operations, Phase, Transfer
 
@@ -133,21 +133,27 @@ def _kind(stream: str) -> str:
 def schedule(plans: PlanArrays, operations: Operations, theta: Floats = UNCORRECTED) -> Schedule:
     """Lay out plans' operations under a correction. `theta` may have leading axes, of trials and plans."""
     logs = dict(zip(PRIOR_WIDTHS, np.moveaxis(np.atleast_2d(theta), -1, 0), strict=True))
-    whole = np.exp(logs["step"] + logs["routed_step"] * plans.routed)
-    inside, across = np.exp(logs["inside_nodes"]), np.exp(logs["across_nodes"])
+    scale = cache(lambda name: np.exp(logs[name]))
+
+    def scale_to(name: str, power: Floats | Flags | float) -> Floats:
+        """A parameter's scale to a power. Nearly all are 1 or a flag, which need no new exponentials."""
+        if isinstance(power, np.ndarray) and power.dtype == bool:
+            return np.where(power, scale(name), 1.0)
+        return np.asarray(scale(name) if np.all(power == 1) else np.exp(logs[name] * power))
+
+    whole = scale("step") * scale_to("routed_step", plans.routed)
+    inside, across = scale("inside_nodes"), scale("across_nodes")
 
     def corrected(operation: Operation) -> Floats:
         cost, overlap = operation.cost, operation.overlap
         seconds = (
             np.maximum(inside * cost.inside[0], across * cost.across[0]) if isinstance(cost, Transfer) else cost[0]
         )
-        if powers := [logs[name] * power for name, power in operation.scaled_by.items() if np.any(power)]:
-            seconds = seconds * np.exp(sum(powers))
+        for name, power in operation.scaled_by.items():
+            seconds = seconds * scale_to(name, power) if np.any(power) else seconds
         if isinstance(overlap, Behind) and overlap.enabled.any():
             hidden = (
-                seconds
-                * overlap.enabled
-                / (1 + np.exp(logs[overlap.parameter]) * overlap.exposed / (1 - overlap.exposed))
+                seconds * overlap.enabled / (1 + scale(overlap.parameter) * overlap.exposed / (1 - overlap.exposed))
             )
             seconds = seconds - hidden + (overlapped_time(overlap.work_s, hidden) - overlap.work_s).clip(min=0)
         return np.asarray(seconds * whole)
