@@ -5,6 +5,7 @@ from dataclasses import replace
 import polars as pl
 
 from calib.ingest.reading import Reading
+from calib.ingest.tables.cells import FLAGS
 from calib.ingest.tables.fields import (
     COUNTS,
     END_TIMES,
@@ -146,7 +147,7 @@ def run_vocabulary(headers: list[str]) -> Vocabulary:
 
 def runs_of(table: Table) -> pl.DataFrame:
     """Every column of a run, with each form of its speed filled in from the others where the sizes allow."""
-    runs = _with_megatrons_switches(conform(table.known(), {**RUN_COLUMNS, **LABEL_COLUMNS}), table.others())
+    runs = _with_megatrons_switches(conform(table.known(), {**RUN_COLUMNS, **LABEL_COLUMNS}), table)
     rate, gpu_rate, step_s = (_positive(name) for name in ("tokens_per_s", "tokens_per_s_per_gpu", "step_time_s"))
     step_tokens, gpus = _positive("global_batch") * _positive("seq_len"), _positive("n_gpus")
     rate = pl.coalesce(rate, step_tokens / step_s, gpu_rate * gpus)
@@ -158,25 +159,25 @@ def runs_of(table: Table) -> pl.DataFrame:
     )
 
 
-def _with_megatrons_switches(runs: pl.DataFrame, others: pl.DataFrame) -> pl.DataFrame:
+def _with_megatrons_switches(runs: pl.DataFrame, table: Table) -> pl.DataFrame:
     """Megatron logs every argument, and some of them hold only where a switch is on."""
-    switches = {words(each.name).rpartition("args_")[2]: each for each in others if each.dtype == pl.Boolean}
-    if (gated := switches.get("swiglu")) is not None:
-        runs = runs.with_columns(
-            pl.col("mlp").fill_null(gated.replace_strict({True: "swiglu", False: "gelu"}, default=None))
-        )
-    for switch, names in _SWITCHED.items():
-        if switch in switches:
-            runs = runs.with_columns(
-                pl.when(switches[switch].fill_null(True)).then(name).alias(name)
-                for name in names
-                if name in runs.columns
-            )
-    if "multi_latent_attention" in switches and "qk_head_dim" in runs.columns:  # Megatron's leaves the rotary part out
-        runs = runs.with_columns(
-            pl.col("qk_head_dim") + others.get_column("qk_pos_emb_head_dim", default=pl.Series([0]))
-        )
-    return runs
+    cells = {words(each.name.rpartition(".")[2]): each.cells for each in table.columns}
+
+    def switch(name: str) -> pl.Expr:
+        text = pl.lit(cells.get(name)).cast(pl.String).str.strip_chars().str.to_lowercase()
+        return text.replace_strict(FLAGS, default=None, return_dtype=pl.Boolean)
+
+    rotary = pl.lit(cells.get("qk_pos_emb_head_dim")).cast(pl.Float64, strict=False).cast(pl.Int64, strict=False)
+    gated = switch("swiglu").replace_strict({True: "swiglu", False: "gelu"}, default=None)
+    return runs.with_columns(
+        pl.col("mlp").fill_null(gated),
+        pl.col("^qk_head_dim$") + rotary.fill_null(0),  # Megatron's leaves the rotary part out
+    ).with_columns(
+        pl.when(switch(name).fill_null(True)).then(column).alias(column)
+        for name, columns in _SWITCHED.items()
+        for column in columns
+        if column in runs.columns
+    )
 
 
 def _positive(name: str) -> pl.Expr:

@@ -194,7 +194,7 @@ def test_megatrons_arguments_count_only_where_their_switch_is_on(tmp_path):
     (tmp_path / "runs.csv").write_text(
         "name,group_query_attention,num_query_groups,swiglu,multi_latent_attention,kv_lora_rank,qk_head_dim,"
         "qk_pos_emb_head_dim,step_time_s\n"
-        "a,true,8,true,true,512,128,64,1.5\nb,false,1,false,false,32,128,64,2.5\n"
+        "a,true,8,1,Yes,512,128,64,1.5\nb,false,1,0,No,32,128,64,2.5\n"
     )
     warehouse = calib.open(tmp_path / "calib.duckdb")
     warehouse.ingest(tmp_path / "runs.csv", jobs=1)
