@@ -25,19 +25,18 @@ def job(*calls, stall_us=0, trace=None, steps=3):
 
 
 @pytest.fixture
-def compare(tmp_path):
+def compare(tmp_path, store):
     """Stores traces in the folders before/ and after/, and returns a function from `by` to rows by name."""
 
-    def store(before, after):
+    def ingest(before, after):
         for folder, traces in (("before", before), ("after", after)):
             for index, trace in enumerate(traces if isinstance(traces, list) else [traces]):
                 trace.write(tmp_path / folder / f"{index}.json")
-        warehouse = Warehouse(tmp_path / "calib.duckdb")
-        warehouse.ingest(tmp_path / "before", tmp_path / "after", jobs=1)
         sides = (tmp_path / "before", tmp_path / "after")
-        return cache(lambda by="part": {row["name"]: row for row in warehouse.diff(*sides, by).iter_rows(named=True)})
+        store.ingest(*sides, jobs=1)
+        return cache(lambda by="part": {row["name"]: row for row in store.diff(*sides, by).iter_rows(named=True)})
 
-    return store
+    return ingest
 
 
 def pick(row, *columns):
@@ -110,14 +109,14 @@ def test_renumbered_kernels_are_matched_and_unchanged_numbers_stay_apart(compare
         ]
 
 
-def ranks(began_s, slow_us=0, transfer_us=300):
+def ranks(began_s, slow_us=0, transfer_us=300, steps=3):
     """Four ranks that compute, then all-reduce. Rank 2 computes for `slow_us` longer, and the others wait."""
     traces = []
     for rank in range(4):
         late_us = slow_us * (rank == 2)
         reduce = ("record_param_comms", comms("allreduce", 1000, ranks=range(4)), "ncclDevKernel_AllReduce")
         calls = [(*GEMM[:3], 1000 + late_us), (*reduce, transfer_us + slow_us - late_us)]
-        traces.append(job(*calls, trace=rank_trace(rank, 4, began_s)))
+        traces.append(job(*calls, trace=rank_trace(rank, 4, began_s), steps=steps))
     return traces
 
 
@@ -131,7 +130,8 @@ def test_a_slow_rank_shows_as_waiting_and_its_kernel_is_named(compare):
 
 
 def test_a_slow_network_shows_as_transfer_and_jobs_ids_and_paths_name_the_same_sides(compare, tmp_path, cli):
-    parts = compare(ranks(0), ranks(1000, transfer_us=900))()
+    parts = compare(ranks(0, steps=1), ranks(1000, transfer_us=900, steps=1))()
+    assert "the noise is the spread between ranks" in parts["step"]["basis"]
     assert pick(parts["exposed_communication"], "cause", "transfer_delta_us", "waiting_delta_us") == (
         "transfer",
         600,
@@ -202,13 +202,15 @@ def test_it_outlasts_pruning_and_fits_the_terminal(compare, cli, monkeypatch):
 
 
 def test_cpu_traces_are_compared_by_operator(compare):
-    diff = compare(*(Trace(None).step(1, 1, 9000).op("aten::mm", 10, us, MM) for us in (5000, 8000)))
+    times_us = ((9000, 5000), (20_000, 8000))
+    diff = compare(*(Trace(None).step(1, 1, step_us).op("aten::mm", 10, us, MM) for step_us, us in times_us))
+    assert diff()["step"]["summary"].endswith("That is time outside the operators, such as in Python.")
     assert diff("operator")["aten::mm"]["delta_us"] == 3000
     assert diff("kernel") == {}
 
 
-def test_a_side_that_names_no_trace_is_refused(compare, tmp_path):
-    compare(job(GEMM), job(ADDING))
+def test_unrelated_jobs_are_questioned_and_a_side_that_names_no_trace_is_refused(compare, tmp_path):
+    assert "is it the same job?" in compare(job(GEMM, ADDING), job(ADDING))()["step"]["basis"]
     wrong = {"source id 9": 9, "no job-9": "job-9", "No stored trace": tmp_path / "bef", "is empty": []}
     for message, side in wrong.items():
         with pytest.raises(CalibError, match=message):
@@ -222,8 +224,30 @@ def test_an_operator_that_was_given_other_shapes_says_so(compare):
     assert [row["status"] for row in diff("shape").values()] == ["added", "removed", "unchanged"]
 
 
-def test_unrelated_jobs_are_questioned(compare):
-    assert "is it the same job?" in compare(job(GEMM, ADDING), job(ADDING))()["step"]["basis"]
+def test_a_folder_of_several_jobs_is_questioned(compare):
+    basis = compare([job(GEMM), job(*[GEMM] * 5)], job(GEMM, ADDING))()["step"]["basis"]
+    assert "6 steps from 2 runs" in basis
+    assert "The runs before have steps from 1.1 ms to 5.1 ms" in basis
+    assert "The runs after" not in basis
+
+
+def test_a_backlog_from_before_the_step_is_not_blamed_on_the_host(compare, cli):
+    def behind(backlog_us):
+        trace = Trace().step(1, 10, backlog_us + 1000).kernel(10, backlog_us, name="launched earlier")
+        return trace.call("aten::mm", 20, 1000, MM, runs_at=10 + backlog_us)
+
+    summary = compare(behind(1000), behind(3000))()["step"]["summary"]
+    assert summary.endswith("running kernels that were launched outside the steps.")
+    assert "with no kernel of its own" in cli("steps", "--source", 1).err
+
+
+def test_kernels_that_outlast_their_marker_are_not_shares_of_it(compare, cli):
+    def ahead(time_us):
+        return Trace().step(1, 10, 100).call("aten::mm", 20, time_us, MM, runs_at=40)
+
+    assert "kernels after outlast their markers" in compare(ahead(50), ahead(5000))()["step"]["basis"]
+    said = [cli("steps", "--source", source).err for source in (1, 2)]
+    assert sum("A step's kernels take 5.0 ms, and its marker only 100 us" in text for text in said) == 1
 
 
 def test_shapes_on_one_side_only_are_set_aside(compare):

@@ -2,10 +2,10 @@
 
 import json
 import random
+import shutil
 
 import pytest
 
-import calib
 from calib.warehouse.errors import CalibError
 from tests.ingest.trace.building import Trace, comms, rank_trace, shapes
 
@@ -34,13 +34,12 @@ def chain(gap_us, gemm_us):
 
 
 @pytest.fixture
-def stored(tmp_path):
-    def store(*traces):
-        warehouse = calib.open(tmp_path / "calib.duckdb")
-        warehouse.ingest([trace.write(tmp_path / f"{index}.json") for index, trace in enumerate(traces)], jobs=1)
-        return warehouse
+def stored(tmp_path, store):
+    def ingest(*traces):
+        store.ingest([trace.write(tmp_path / f"{index}.json") for index, trace in enumerate(traces)], jobs=1)
+        return store
 
-    return store
+    return ingest
 
 
 def predicted(warehouse, source=None, **scale):
@@ -204,9 +203,9 @@ def test_another_devices_models_retime_the_step(stored, tmp_path):
 
 
 def test_the_command_prints_the_change_and_writes_the_retimed_step(stored, cli, tmp_path):
-    stored(chain(200, 1000))
+    warehouse = stored(chain(200, 1000).step(2, 10_115, 20))  # the profiler stopped in step 2
     shown = cli("replay", "--by", "step", "--scale", "gemm=0.5", "--trace", "out.json")
-    assert "ms (-49.9%)" in shown.err
+    assert "from 10.02 ms to 5.01 ms (-49.9%)" in shown.err
     assert max(map(len, shown.out.splitlines())) <= 100
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
     kernels = [(each["ts"], each["dur"], each["args"]["critical"]) for each in events if each.get("cat") == "compute"]
@@ -215,8 +214,16 @@ def test_the_command_prints_the_change_and_writes_the_retimed_step(stored, cli, 
 
     for wrong in (["--by", "step", "--scale", "gemm"], ["--by", "step", "--scale", "=2"], ["--scale", "gemm=2"], []):
         assert cli("replay", *wrong).status == 2
-    assert "factor of 0 or more" in cli("replay", "--by", "step", "--scale", "gemm=-1").err
-    assert "would overwrite" in cli("replay", "--by", "step", "--trace", "0.json").err
+    for factor in ("-1", "nan", "1e308"):
+        assert "factor from 0 to" in cli("replay", "--by", "step", "--scale", f"gemm={factor}").err
+    assert "No kernel's time was changed" in cli("replay", "--by", "step", "--scale", "gemn=0.5").err
+
+    (tmp_path / "gemms.csv").write_text("op,device,dtype,m,n,k,time_us\ngemm,Acme,bf16,8,32,16,400\n")
+    warehouse.ingest(tmp_path / "gemms.csv", shutil.copy(tmp_path / "0.json", tmp_path / "copy.json"), jobs=1)
+    for name in ("0.json", "copy.json", "gemms.csv", "calib.duckdb"):
+        assert "would overwrite" in cli("replay", "--by", "step", "--trace", name).err
+    assert "no step 9" in cli("replay", "--by", "step", "--step", 9, "--trace", "out.json").err
+    assert json.loads((tmp_path / "out.json").read_text())["traceEvents"] == events
 
 
 def test_a_pruned_trace_says_how_to_get_its_kernels_back(stored):

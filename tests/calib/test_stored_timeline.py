@@ -3,7 +3,6 @@
 import duckdb
 import pytest
 
-import calib
 from calib.warehouse.errors import CalibError
 from calib.warehouse.store import migrations, traces
 from tests.ingest.trace.building import EPOCH_NS, Trace, comms, rank_trace, shapes
@@ -11,14 +10,13 @@ from tests.ingest.trace.building import EPOCH_NS, Trace, comms, rank_trace, shap
 GEMM = shapes([8, 16], [16, 32])
 
 
-def stored(folder, trace):
-    warehouse = calib.open(folder / "calib.duckdb")
-    warehouse.ingest(trace.write(folder / "trace.json"), jobs=1)
-    return warehouse
+def stored(store, trace):
+    store.ingest(trace.write(store.path.with_name("trace.json")), jobs=1)
+    return store
 
 
 @pytest.fixture
-def warehouse(tmp_path):
+def warehouse(store):
     trace = rank_trace(0).step(3, 50, 400).op("aten::mm", 100, 20, GEMM)
     trace.launched(101, 1, name="Memset (Device)", cat="gpu_memset")
     trace.launched(105, 10, name="split_k").launched(110, 2.5, runs_at=1120, name="reduce")
@@ -26,7 +24,7 @@ def warehouse(tmp_path):
     trace.call("aten::relu", 170, 6, GEMM, kernel="relu", stream="stream 2")
     trace.collective(200, 30, comms("allreduce", 100))
     trace.launch(300, 77, "cudaGraphLaunch").kernel(1300, 7, 77, "replayed").kernel(20, 3, name="early")
-    return stored(tmp_path, trace)
+    return stored(store, trace)
 
 
 def test_each_piece_of_device_work_has_its_operator_step_stream_and_launch(warehouse):
@@ -70,16 +68,16 @@ def test_totals_and_step_times_outlast_pruning(warehouse):
             traces.require_kernels(connection, [1])
 
 
-def test_a_trace_with_copies_and_no_kernels_keeps_its_copies(tmp_path):
+def test_a_trace_with_copies_and_no_kernels_keeps_its_copies(store):
     trace = Trace().call("aten::copy_", 100, 5, shapes([8], [8]), kernel="Memcpy HtoD", cat="gpu_memcpy")
-    rows = stored(tmp_path, trace).sql("select kind, operator, duration_ns from kernels")
+    rows = stored(store, trace).sql("select kind, operator, duration_ns from kernels")
     assert rows.rows() == [("memcpy", "aten::copy_", 5000)]
 
 
-def test_the_upgrade_gives_the_step_times_that_the_reader_gives(tmp_path):
+def test_the_upgrade_gives_the_step_times_that_the_reader_gives(store):
     trace = Trace().step(1, 100, 50).step(1, 120, 50).step(1, 500, 5).step(2, 0, 0).step(3, 600, 12.345)
     trace.event("gpu_user_annotation", "ProfilerStep#3", 900, 99).call("aten::mm", 110, 5, GEMM)
-    warehouse, times = stored(tmp_path, trace), "select step, step_time_us from steps order by step"
+    warehouse, times = stored(store, trace), "select step, step_time_us from steps order by step"
     assert warehouse.sql(times).rows() == [(1, 75), (2, None), (3, 12.345)]
     with duckdb.connect(warehouse.path) as connection:
         connection.execute("update _store.steps set step_time_us = null; update _store.traces set has_kernels = false")

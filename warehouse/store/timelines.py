@@ -29,6 +29,12 @@ def ranks(connection: Connection, sources: Sequence[int] | None) -> pl.DataFrame
     )
 
 
+def ingested_paths(connection: Connection) -> list[str]:
+    """Every file that was given to `ingest` and not skipped, copies and archives included."""
+    paths = "select path from _store.sources union select path from _store.files where status <> 'skipped'"
+    return query(connection, paths)["path"].to_list()
+
+
 def host_events(connection: Connection, source_id: int) -> pl.DataFrame:
     """Runtime calls, step markers and the ranges of collectives, with what a call waited for if that was recorded.
 

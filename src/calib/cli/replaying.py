@@ -58,7 +58,10 @@ def replay(
         scale=_factors(scale or []), trace=trace,
     )  # fmt: skip
     emit(rows, format, view=_steps_view if by is By.STEP else _view, limit=None if show_all else DEFAULT_ROWS)
-    if rows.is_empty():
+    if rows.is_empty() and step is not None:
+        say(f"No trace has timed work in step {step}.")
+        suggest("calib steps")
+    elif rows.is_empty():
         say("No trace has timed work to replay.")
         suggest("calib ingest TRACES")
     elif by is By.STEP:
@@ -117,11 +120,14 @@ def _explain_steps(rows: "pl.DataFrame", *, changed: bool) -> None:
     def mean_pct(column: str) -> float:
         return float((rows[column] * rows["predicted_us"]).sum()) / max(float(rows["predicted_us"].sum()), 1e-3)
 
-    traced_ms, predicted_ms = (float(rows[column].sum()) / len(rows) / 1e3 for column in ("traced_us", "predicted_us"))
+    busy = rows.drop_nulls("retimed_pct")  # not the empty marker that a profiler leaves when it stops
+    traced_us, predicted_us = (busy.select(each).mean().item() for each in ("traced_us", "predicted_us"))
     one_job = rows["job"].fill_null(rows["source_id"].cast(str)).n_unique() == 1
-    if changed and one_job and traced_ms:
-        change = f"{predicted_ms / traced_ms - 1:+.1%}"
-        say(f"The mean step goes from {traced_ms:,.2f} ms to {predicted_ms:,.2f} ms ({change}).")
+    if changed and not busy["retimed_pct"].sum() and (rows["traced_us"] - rows["predicted_us"]).abs().sum() < 1:
+        say("No kernel's time was changed, so these are the steps as they were traced.")
+    elif changed and one_job and traced_us:
+        change = f"{predicted_us / traced_us - 1:+.1%}"
+        say(f"The mean step goes from {traced_us / 1e3:,.2f} ms to {predicted_us / 1e3:,.2f} ms ({change}).")
     say("Retimed is a share of the kernels' time; the later columns are shares of the predicted critical path.")
     if inferred := int(rows["inferred_waits"].sum()):
         waits = inferred + int(rows["recorded_waits"].sum())

@@ -7,7 +7,7 @@ import polars as pl
 
 from calib.cli.messages import printable
 from calib.cli.output import COLUMN_GAP, DEFAULT_ROWS, cell, table_width
-from calib.timeline.breakdown import counted_steps, duration, shape_text
+from calib.timeline.breakdown import counted_steps, duration, host_runs_ahead, outside_share, shape_text
 from calib.timeline.kernel_names import short_names, shorten
 
 RATE_DIGITS = 3  # significant: a CPU's TFLOP/s are hundredths
@@ -53,7 +53,7 @@ def readable(shape: pl.Expr) -> pl.Expr:
 
 
 def share_rows(rows: pl.DataFrame) -> pl.DataFrame:
-    """Put first the rows that fit, which are shared among the traces."""
+    """Put first the rows that fit, which are shared among the traces in the order in which they come."""
     rows = rows.sort(pl.int_range(pl.len()).over("source_id") // SHOWN_PER_TRACE, maintain_order=True)
     return rows.sort(pl.int_range(pl.len()) >= DEFAULT_ROWS, "source_id", maintain_order=True)
 
@@ -143,9 +143,17 @@ def step_sentence(rows: pl.DataFrame) -> str | None:
     steps = counted_steps(rows)
     if rows.select(pl.coalesce("job", "path")).n_unique() > 1 or not (step_us := float(steps["step_us"].sum())):
         return None
-    shares = (float(steps[f"{part}_us"].sum()) / step_us for part in ("compute", "exposed_communication", "idle"))
-    return "A step takes {}: {:.0%} compute, {:.0%} exposed communication and {:.0%} with no kernel.".format(
-        duration(step_us / len(steps)), *shares
+    compute_us, exposed_us, idle_us = steps.select("compute_us", "exposed_communication_us", "idle_us").sum().row(0)
+    step = duration(step_us / len(steps))
+    if host_runs_ahead(steps):
+        kernels = duration((compute_us + exposed_us) / len(steps))
+        return f"A step's kernels take {kernels}, and its marker only {step}: the host runs ahead of the device."
+    rest = "with no kernel."
+    if outside := outside_share(rows):
+        rest = f"with no kernel of its own. {outside:.0%} of the kernel time is outside the steps, and may fill that."
+    return (
+        f"A step takes {step}: {compute_us / step_us:.0%} compute, "
+        f"{exposed_us / step_us:.0%} exposed communication and {idle_us / step_us:.0%} {rest}"
     )
 
 

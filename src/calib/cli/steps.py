@@ -54,7 +54,7 @@ def steps(
         emit(rows, format)
         wanted = {By.COLLECTIVE: "collectives of a job with several ranks", By.KERNEL: "kernels"}.get(by, "timed work")
         say(f"No trace has {wanted}{'' if step is None else f' in step {step}'}.")
-        suggest("calib ingest TRACES")
+        suggest("calib ingest TRACES" if step is None else "calib steps")
         return
     in_table, has_headroom = format is Format.TABLE, by in (By.KERNEL, By.SHAPE)
     shown = None if show_all else SHOWN_STEPS if by is By.STEP else DEFAULT_ROWS
@@ -62,6 +62,10 @@ def steps(
         views.print_paragraph(views.headroom_sentence(rows))
     if in_table and by is By.STEP and (sentence := views.step_sentence(rows)):
         say(views.wrapped(sentence))
+    if has_headroom and in_table and shown:  # so that the trace with most at stake is shown, however many there are
+        stake = "recoverable_us" if by is By.SHAPE else "time_us"
+        rows = rows.sort(stake, descending=True, nulls_last=True, maintain_order=True)
+    advice = _next_command(by, rows)
     if in_table and shown and by not in (By.STEP, By.COLLECTIVE):
         rows = views.share_rows(rows)
     view = {
@@ -77,7 +81,7 @@ def steps(
     if in_table and by is By.STEP and rows["straggler"].count():
         jobs = warehouse.stragglers(source=source or None)
         _name_stragglers(jobs.join(rows.drop_nulls("straggler"), on="job", how="semi", maintain_order="left"))
-    suggest(_next_command(by, rows))
+    suggest(advice)
 
 
 def _next_command(by: By, rows: "pl.DataFrame") -> str:

@@ -22,6 +22,7 @@ from calib.warehouse.store import timelines, traces
 from calib.warehouse.store.database import Connection
 from calib.warehouse.store.traces import Selection
 
+MAX_FACTOR = 1_000_000
 GROUPINGS = {"trace": (), "op": ("op", "dtype", "basis")}
 STEP_COLUMNS = {
     "source_id": pl.Int32(),
@@ -87,8 +88,10 @@ def _coster(context: Context, device: str, cluster: str | None, framework: str |
 
 def _checked(scale: Mapping[str, float]) -> Mapping[str, float]:
     for name, factor in scale.items():
-        if not (name and isinstance(factor, int | float) and 0 <= factor < math.inf):
-            raise CalibError(f"Can't scale {name!r} by {factor!r}. Give a name, and a factor of 0 or more: gemm=0.5.")
+        if not (name and isinstance(factor, int | float) and 0 <= factor <= MAX_FACTOR):
+            raise CalibError(
+                f"Can't scale {name!r} by {factor!r}. Give a name, and a factor from 0 to {MAX_FACTOR:,}: gemm=0.5."
+            )
     return scale
 
 
@@ -113,9 +116,10 @@ def _by_step(
             rows = rows.join(job[number].select("source_id", "rank", "path", "job", "device"), how="cross")
             parts.append(conform(rows, STEP_COLUMNS).select(*STEP_COLUMNS))
         if target:
-            replace_atomically(
-                target, msgspec.json.encode(replays["predicted_us"].chrome_trace(numbers, selection.step))
-            )
+            document = replays["predicted_us"].chrome_trace(numbers, selection.step)
+            if not document["traceEvents"]:
+                raise CalibError(f"There is no step {selection.step} to write. `calib steps` lists the steps.")
+            replace_atomically(target, msgspec.json.encode(document))
     for name in scale:
         if jobs and name not in matched:
             log.warning("No op, operator or kernel matches %r. `calib steps --by kernel` lists the kernels.", name)
@@ -140,8 +144,8 @@ def _trace_path(context: Context, name: PathLike, jobs: int) -> Path:
     if jobs > 1:
         raise CalibError(f"--trace writes one job, and {jobs} are chosen. Choose its ranks with --source.")
     target = Path(name).expanduser()
-    inputs = {context.path.resolve(), *map(Path, context.read(timelines.ranks, None)["path"])}
-    if target.resolve() in inputs:
+    inputs = [context.path, *map(Path, context.read(timelines.ingested_paths))]
+    if target.is_file() and any(path.is_file() and target.samefile(path) for path in inputs):
         raise CalibError(f"{target}: that would overwrite an input. Name another file.")
     return target
 

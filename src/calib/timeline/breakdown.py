@@ -11,22 +11,35 @@ from calib.warehouse.traits import TRAITS
 Predictor = Callable[[pl.DataFrame], pl.DataFrame]
 
 _REQUEST = ("op", "dtype", "device", "cluster", "framework", "timing", *SHAPE_KEY, *TRAITS)
+OUTSIDE_SHARE = 0.1  # of the kernel time, to be worth a warning when no step holds it
+OVERRUN = 1.05  # kernels that take this many times their markers' length show that the host runs ahead
+
 _time_us = pl.col("time_us")
+_busy_us = pl.col("compute_us") + pl.col("exposed_communication_us")
 
 
 def counted_steps(steps: pl.DataFrame) -> pl.DataFrame:
     """The marked steps, with `step_us`, and `idle_us` as all of it with no kernel. A trace with none is one step."""
-    marked, busy_us = pl.col("step").is_not_null(), pl.col("compute_us") + pl.col("exposed_communication_us")
-    unmarked_only = ~(marked & (busy_us > 0)).any() & (~marked).any()
+    step = pl.col("step")
+    marked = step.is_not_null()
+    unmarked_only = ~(marked & (_busy_us > 0)).any() & (~marked).any()
     # The profiler stops just after its last step has begun, which leaves a marker with no work.
-    last_busy = pl.col("step").filter(busy_us > 0).max().over("source_id")
-    cut_short = ((pl.col("step") > last_busy) & (pl.col("step") == pl.col("step").max().over("source_id"))).fill_null(
-        False
-    )
-    step_us = pl.coalesce("step_time_us", busy_us + pl.col("idle_us").fill_null(0))
+    cut_short = ((step > step.filter(_busy_us > 0).max()) & (step == step.max())).over("source_id").fill_null(False)
+    step_us = pl.coalesce("step_time_us", _busy_us + pl.col("idle_us").fill_null(0))
     return steps.filter(marked != unmarked_only.over("source_id"), ~cut_short).with_columns(
-        step_us=step_us, idle_us=(step_us - busy_us).clip(lower_bound=0)
+        step_us=step_us, idle_us=(step_us - _busy_us).clip(lower_bound=0)
     )
+
+
+def outside_share(steps: pl.DataFrame) -> float:
+    """The share of the kernel time that no counted step launched, or 0 if it is too little to mislead."""
+    inside_us, all_us = (frame.select(_busy_us.sum()).item() for frame in (counted_steps(steps), steps))
+    return float(1 - inside_us / all_us) if all_us - inside_us > OUTSIDE_SHARE * all_us else 0.0
+
+
+def host_runs_ahead(counted: pl.DataFrame) -> bool:
+    """Whether steps' kernels outlast their markers, as when nothing synchronises. Markers then time only the host."""
+    return bool(counted.select(_busy_us.sum() > OVERRUN * pl.col("step_us").sum()).item())
 
 
 def shape_text() -> pl.Expr:

@@ -4,16 +4,16 @@ from typing import Any
 
 import polars as pl
 
-from calib.timeline.breakdown import duration
+from calib.timeline.breakdown import duration, host_runs_ahead, outside_share
 from calib.timeline.diff import RESHAPED, SWITCHED, Side, diff_kernels, diff_operators, diff_parts
-from calib.timeline.differences import ONE_STEP_NOISE
+from calib.timeline.differences import ONE_STEP_NOISE, RUN
 from calib.timeline.kernel_names import kernel_keys, short_names
 from calib.warehouse.operations import in_family
 
 ALL_SHARE, MOST_SHARE = 0.9, 0.5
 NOTABLE_SHARE = 0.01  # of the step, for a change to be named when the step's own is within the noise
 MORE_LAUNCHES = 0.1
-OUTSIDE_SHARE = 0.1  # of a side's kernel time, to be worth a warning when no step holds it
+MIXED_RATIO = 1.5  # between the steps of one side's runs, beyond which they are hardly repeats of one job
 SAME_JOB_SHARE = 0.25  # a new PyTorch may rename operators that hold half of the time
 NAME_WIDTH = 64
 
@@ -52,18 +52,29 @@ def caveats(before: Side, after: Side) -> list[str]:
     sides = {"before": before, "after": after}
     notes = [f"Compared: {_extent(before)} before, and {_extent(after)} after."]
     if all(side.counted.n_unique("step") == 1 and side.runs == 1 for side in sides.values()):
-        notes.append(f"One step shows no spread, so any difference over {ONE_STEP_NOISE:.0%} counts as a change.")
+        if all(len(side.counted) == 1 for side in sides.values()):
+            notes.append(f"One step shows no spread, so any difference over {ONE_STEP_NOISE:.0%} counts as a change.")
+        else:
+            notes.append(f"With one step, the noise is the spread between ranks, and at least {ONE_STEP_NOISE:.0%}.")
     if (shared := min(_shared(before, after), _shared(after, before))) < SAME_JOB_SHARE:
         notes.append(f"Only {shared:.0%} of one side's time is in operators that both have: is it the same job?")
     busy_us = pl.col("compute_us") + pl.col("exposed_communication_us")
     for label, side in sides.items():
-        inside, everything = (frame.select(busy_us.sum()).item() for frame in (side.counted, side.steps))
-        if everything - inside > OUTSIDE_SHARE * everything:
+        runs_us = side.counted.group_by(RUN).agg(pl.col("step_us").mean())["step_us"].to_list()
+        if max(runs_us) > MIXED_RATIO * min(runs_us):
             notes.append(
-                f"{1 - inside / everything:.0%} of the kernel time {label} is outside the steps, and left out."
+                f"The runs {label} have steps from {duration(min(runs_us))} to {duration(max(runs_us))}, "
+                "which hides any change: name one job, not a folder of several."
             )
-        if inside and (empty := side.counted.filter(busy_us == 0).n_unique("step")):
-            notes.append(f"The means {label} include {_counted(empty, 'step')} with no kernels.")
+        if outside := outside_share(side.steps):
+            notes.append(f"{outside:.0%} of the kernel time {label} is outside the steps, and left out.")
+        if host_runs_ahead(side.counted):
+            notes.append(
+                f"The kernels {label} outlast their markers, so the step times only the host: "
+                "`calib replay --by step` times both."
+            )
+        if 0 < len(empty := side.counted.filter(busy_us == 0)) < len(side.counted):
+            notes.append(f"The means {label} include {_counted(empty.n_unique('step'), 'step')} with no kernels.")
     if any(side.counted["step_time_us"].null_count() for side in sides.values()):
         notes.append("Without a marker, a step is the span of its kernels, less the time in copies.")
     if before.has_shapes != after.has_shapes:
@@ -84,7 +95,7 @@ def _counted(number: int, noun: str) -> str:
 
 def _extent(side: Side) -> str:
     ranks, devices = side.counted["rank"].n_unique(), side.counted["device"].drop_nulls().unique().sort()
-    words = [_counted(round(len(side.counted) / ranks), "step")]
+    words = [_counted(side.counted.select(RUN, "step").n_unique(), "step")]
     words += [f"of {ranks:,} ranks"] * (ranks > 1) + [f"from {side.runs:,} runs"] * (side.runs > 1)
     return " ".join(words + [f"on {' and '.join(devices)}"] * (len(devices) > 0))
 
@@ -116,6 +127,11 @@ def _reason(part: Row, work: "_Work") -> str:
     if part["name"] == "idle":
         if copy := work.largest(share >= MOST_SHARE, kind="copy"):
             return f"That is copying: {copy}"
+        sides = (work.before, work.after)
+        if all((side.counted["timing"] == "host").all() for side in sides):
+            return "That is time outside the operators, such as in Python."
+        if max(map(_outside_us, sides)) >= MOST_SHARE * abs(part["delta_us"]):
+            return "The device may not be idle then, but running kernels that were launched outside the steps."
         old, new = work.launches()
         waits = f"The device waits {'longer' if part['delta_us'] > 0 else 'less'} for the host"
         if old and new and (new / old - 1) * (1 if part["delta_us"] > 0 else -1) >= MORE_LAUNCHES:
@@ -132,6 +148,12 @@ def _reason(part: Row, work: "_Work") -> str:
     if part["cause"] == "transfer":
         return f"That is transfer ({split}). {_largest_change(work.largest(share > 0, kind='communication'))}"
     return f"{'That is ' + part['cause'] + ' with compute' if part['cause'] else 'In the collectives'}: {split}."
+
+
+def _outside_us(side: Side) -> float:
+    """The kernel time that is outside the steps, if it is notable, for one step and rank."""
+    busy_us = side.steps["compute_us"].sum() + side.steps["exposed_communication_us"].sum()
+    return outside_share(side.steps) * float(busy_us) / len(side.counted)
 
 
 def _largest_change(change: str | None) -> str:
