@@ -79,6 +79,7 @@ def test_the_upgrade_gives_the_step_times_that_the_reader_gives(store):
     trace.event("gpu_user_annotation", "ProfilerStep#3", 900, 99).call("aten::mm", 110, 5, GEMM)
     warehouse, times = stored(store, trace), "select step, step_time_us from steps order by step"
     assert warehouse.sql(times).rows() == [(1, 75), (2, None), (3, 12.345)]
+    assert "--reread" not in warehouse.diff(1, 1)["basis"].drop_nulls().item()
     with duckdb.connect(warehouse.path) as connection:
         connection.execute("update _store.steps set step_time_us = null; update _store.traces set has_kernels = false")
         for sql in migrations.data_migrations(1):
@@ -86,3 +87,4 @@ def test_the_upgrade_gives_the_step_times_that_the_reader_gives(store):
         with pytest.raises(CalibError, match=r"earlier calib.*--reread"):
             traces.require_kernels(connection, None, totals=True)
     assert warehouse.sql(times).rows() == [(1, 75), (2, None), (3, 12.345)]
+    assert "--reread" in warehouse.diff(1, 1)["basis"].drop_nulls().item()

@@ -77,6 +77,8 @@ def caveats(before: Side, after: Side) -> list[str]:
             notes.append(f"The means {label} include {_counted(empty.n_unique('step'), 'step')} with no kernels.")
     if any(side.counted["step_time_us"].null_count() for side in sides.values()):
         notes.append("Without a marker, a step is the span of its kernels, less the time in copies.")
+    if any(side.kernels.is_empty() and (side.counted["timing"] == "kernel").any() for side in sides.values()):
+        notes.append("Copies and switches of kernel don't show until `calib ingest --reread` stores the kernels.")
     if before.has_shapes != after.has_shapes:
         notes.append("Only one side has shapes, so none are compared.")
     return notes
