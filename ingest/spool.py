@@ -12,7 +12,8 @@ from uuid import uuid4
 
 import polars as pl
 
-MEMORY_BYTES = 32 << 20  # of one spill, and of one finished table
+MEMORY_BYTES = 32 << 20  # of one finished table
+TABLES_PER_SPILL = 6  # the memory of a spill, which holds all of a trace's tables in the making
 SLICE_ROWS = 1 << 18
 LAST_EDGE = 2**63 - 1
 
@@ -36,7 +37,7 @@ class SpillStore(ExitStack):
     def keep(self, frame: pl.DataFrame) -> Callable[[], pl.DataFrame]:
         """Put a frame away. The function returned fetches it."""
         self._bytes += int(frame.estimated_size())
-        if self._bytes <= MEMORY_BYTES or frame.is_empty():
+        if self._bytes <= TABLES_PER_SPILL * MEMORY_BYTES or frame.is_empty():
             return lambda: frame
         offset = self._file.seek(0, os.SEEK_END)
         length = self._file.write(frame.write_ipc_stream(None).getbuffer())

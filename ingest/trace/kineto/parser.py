@@ -32,6 +32,7 @@ def parse(content: Content, spill: SpillStore) -> tuple[Timeline, Envelope, list
         with closing(stream.batches()) as batches:
             for batch in batches:
                 builder.add(batch)
+                del batch  # so that the next one takes its memory, which is still in the cache
     timeline = builder.finish()
     if not stream.has_events:
         raise UnknownFormatError(f"JSON with no {EVENTS_KEY}, so not a PyTorch Profiler trace. {ADVICE}")
