@@ -4,10 +4,9 @@ import mmap
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from itertools import chain
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from calib.ingest.trace.kineto.packing import Packed, Packer
 from calib.ingest.trace.kineto.schema import BETWEEN_EVENTS, CHUNK_BYTES, UNDECODABLE, decode_events
@@ -22,21 +21,21 @@ def packed_pieces(
 ) -> Generator[Packed, None, tuple[int, Iterator[bytes]]]:
     """The events of some text that starts at one. Returns how many bytes they took, and the chunks that follow.
 
-    The pieces go through files in `folder`, which costs less than a pipe.
+    The pieces go through files in `folder`, which costs less than a pipe, and least if the files are used again.
     """
     waiting: deque[tuple[Path, Any]] = deque()
+    paths = cycle(folder / str(number) for number in range(processes + 1))
     used_bytes, rest, whole = 0, b"", True
     with closing(LocalPool(processes)) as pool, suppress(WorkerDiedError):
         while True:
             while whole and len(waiting) <= processes:
-                path = folder / uuid4().hex
+                path = next(paths)
                 rest, whole = _write_piece(chain([rest], chunks), path)
                 waiting.append((path, pool.submit(_pack_piece, path) if whole else None))
             path, handle = waiting[0]
             if not (packed := handle and pool.result(handle)):
                 break
             used_bytes += path.stat().st_size
-            path.unlink()
             waiting.popleft()
             yield packed
     return used_bytes, filter(None, chain(*(_chunks_of(path) for path, _ in waiting), [rest], chunks))
@@ -44,14 +43,18 @@ def packed_pieces(
 
 def _write_piece(chunks: Iterator[bytes], path: Path) -> tuple[bytes, bool]:
     """Returns what is left of the last chunk, and whether the piece seems to end between two events."""
-    with path.open("wb") as file:
+    path.touch()
+    rest, cut = b"", None
+    with path.open("r+b") as file:
         for chunk in chunks:
             if file.tell() >= PIECE_BYTES:
                 end = cut.end() if (cut := BETWEEN_EVENTS.search(chunk)) else 0
                 file.write(chunk[:end])
-                return chunk[end:], bool(cut)
+                rest = chunk[end:]
+                break
             file.write(chunk)
-    return b"", False
+        file.truncate()
+    return rest, bool(cut)
 
 
 def _chunks_of(path: Path) -> Iterator[bytes]:
