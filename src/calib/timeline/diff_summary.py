@@ -154,8 +154,8 @@ def _reason(part: Row, work: "_Work") -> str:
 
 def _outside_us(side: Side) -> float:
     """The kernel time that is outside the steps, if it is notable, for one step and rank."""
-    busy_us = side.steps["compute_us"].sum() + side.steps["exposed_communication_us"].sum()
-    return outside_share(side.steps) * float(busy_us) / len(side.counted)
+    busy_us = sum(float(side.steps[part].sum()) for part in ("compute_us", "exposed_communication_us"))
+    return outside_share(side.steps) * busy_us / len(side.counted)
 
 
 def _largest_change(change: str | None) -> str:
