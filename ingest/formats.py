@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 from typing import Protocol
 
-from calib.ingest import nccl, tables, trace
+from calib.ingest import nccl, tables
 from calib.ingest.content import COMPRESSED_SUFFIXES, Content
 from calib.ingest.reading import Reading, ReadOptions
 from calib.ingest.tables.layouts import series_error
+from calib.ingest.trace import reader as trace
 from calib.warehouse.errors import InputError, UnknownFormatError
 
 

@@ -46,6 +46,7 @@ class Database:
     def __init__(self, path: Path, wait_s: float = DEFAULT_WAIT_S) -> None:
         self.path = path
         self.wait_s = wait_s
+        self._created: str | None = None  # the stamp of the warehouse that this object made
 
     def exists(self) -> bool:
         """Whether there is a file at the path."""
@@ -74,6 +75,7 @@ class Database:
                 with duckdb.connect(draft, config=CONFIG) as connection:
                     migrations.create_schema(connection)
                 _publish(draft, self.path.resolve())
+                self._created = self.stamp()
             except (OSError, *_STORAGE_FAULTS) as error:
                 raise WarehouseError(f"{self.path}: can't create the warehouse: {error}") from None
 
@@ -103,8 +105,9 @@ class Database:
     def writing(self) -> Iterator[Connection]:
         """A connection that may write. Put each whole change in a `transaction`."""
         # Opening for writing can change a file, so first see that it is ours.
-        with self._connected(read_only=True) as connection:
-            migrations.stored_version(connection, self.path)
+        if self.stamp() != self._created:
+            with self._connected(read_only=True) as connection:
+                migrations.stored_version(connection, self.path)
         with self._connected(read_only=False) as connection:
             migrations.upgrade(connection, self.path)
             yield connection

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 
 from calib.ingest.content import Content
+from calib.ingest.trace.kineto.schema import CHUNK_BYTES
 
-CHUNK_BYTES = 1 << 17  # small enough that a chunk and its events stay in the processor's cache
 ADVICE = "Record a trace with torch.profiler.profile, and save it with export_chrome_trace."
 
 _KINETO_KEY = rb'"(?:traceEvents|deviceProperties|computeProperties|distributedInfo|baseTimeNanoseconds)"\s*:'

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -100,11 +100,17 @@ class Loader:
         """Read and store some files, and return those that turn out to be archives."""
         archives = []
         with closing(self._read([self._request(file, scratch) for file in unread])) as answers:
-            for batch in batches(zip(unread, answers, strict=True)):
+            for batch in batches(zip(unread, self._creating(answers), strict=True)):
                 archives += [file.found for file, answer in batch if answer.is_archive]
                 if read := [(file, answer) for file, answer in batch if not answer.is_archive]:
                     self._store(read)
         return archives
+
+    def _creating(self, answers: Iterable[ReadResult]) -> Iterator[ReadResult]:
+        """A new warehouse is made once the workers have been forked, and while they read."""
+        for answer in answers:
+            self._database.create()
+            yield answer
 
     def _request(self, file: Pending, scratch: Path) -> ReadTask:
         context = SourceContext(
