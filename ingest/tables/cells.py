@@ -14,11 +14,13 @@ from calib.ingest.tables.dates import parse_moments
 from calib.ingest.tables.fields import Field, Meaning, words
 from calib.ingest.tables.sheet import CellError, Sheet, quoted, without_missing
 from calib.warehouse.errors import InputError
+from calib.warehouse.runs import RESULTS
 
 FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0", "1,0", "wahr", "vrai", "verdadero"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0", "0.0", "0,0", "falsch", "faux", "falso"), False),
 }
+PLAUSIBLE_RESULTS = (1e-9, 1e13)  # of seconds, tokens a second and percentages alike
 _FAILURE = r"(?i)^\s*(?:(?:cuda )?(?:oom|out of memory)|fail(?:ed|ure)?|error|crash(?:ed)?|time ?out|killed|dnf)\s*$"
 _BOOLEANS = ("true", "false")
 _NAMES_A_VERSION = re.compile(r"(^|_)(version|commit|sha|hash)($|_)")
@@ -44,13 +46,28 @@ class CellReader:
     def values(self, column: Column, meaning: Meaning) -> pl.Series:
         """A field's column in its own type and unit."""
         try:
-            return self._typed(column, meaning.field, meaning.scale)
+            values = self._typed(column, meaning.field, meaning.scale)
         except CellError as error:
             place = "--set" if column.is_constant else f"{self.sheet.place(error.row)}, column"
             way_out = ""
             if words(column.name) != meaning.field.name and column.name == column.header and not column.is_constant:
                 way_out = f" If the column is not {meaning.field.name}, give it another name with --map."
             raise InputError(f"{place} {quoted(column.header)}: {error}{way_out}") from None
+        return self._plausible(column, values) if meaning.field.name in RESULTS else values
+
+    def _plausible(self, column: Column, results: pl.Series) -> pl.Series:
+        """A run's results, without those that would overflow whatever is worked out from them."""
+        absurd = ((results != 0) & ~results.abs().is_between(*PLAUSIBLE_RESULTS)).fill_null(False)
+        if not absurd.any():
+            return results
+        row = absurd.arg_true()[0]
+        warning = (
+            f"{self.sheet.place(row)}, column {quoted(column.header)}: {quoted(column.cells[row])} is no possible "
+            f"result, and such cells ({absurd.sum():,}) are taken as empty."
+        )
+        if warning not in self.sheet.warnings:
+            self.sheet.warnings.append(warning)
+        return results.set(absurd, None)
 
     def _typed(self, column: Column, field: Field, scale: float | None = 1.0) -> pl.Series:
         cells = column.cells

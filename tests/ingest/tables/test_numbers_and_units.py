@@ -92,3 +92,9 @@ def test_a_mapped_column_is_converted_from_the_unit_that_its_header_names(read):
     reading = read(gemms("2.5", header="wall (ms)"), renames={"wall (ms)": "time_us"})
     assert reading.tables["measurements"]["time_us"].item() == 2500
     assert "'wall (ms)' is converted" in reading.warnings[0]
+
+
+def test_a_runs_impossible_result_is_taken_as_empty_with_a_warning(read):
+    reading = read("run_id,step_time_s\na,1.5\nb,1e308\nc,1e-308\n")
+    assert reading.tables["runs"]["step_time_s"].to_list() == [1.5, None, None]
+    assert "line 3, column 'step_time_s': '1e308' is no possible result" in reading.warnings[0]
