@@ -72,7 +72,7 @@ def with_baselines(series: FittedSeries, held_out: pl.DataFrame) -> pl.DataFrame
 
 
 def by_operation(warehouse: calib.Warehouse, models: ModelSet) -> Iterator[dict]:
-    """A row pools the held-out shapes of all its dtypes, and of all its collectives or memory-bound operators."""
+    """A row pools all its dtypes and operators. The sites of nccl-tests logs share one."""
     parts = results(Context.at(warehouse.path), "held_out", None).partition_by(SERIES, as_dict=True)
     rows: dict[tuple[str, ...], list[pl.DataFrame]] = {}
     for series in models.series:

@@ -75,5 +75,7 @@ def _collective_figures(model: CostModel | TracedSeries, shapes: pl.DataFrame, d
         prefix, peak = ("network_", None) if nodes > 1 else ("", device.link_gb_per_s)
         here = (columns["ranks"] == ranks) & (columns["nodes"] == nodes)
         yield Figure(f"{prefix}latency", _at_the_end(time_us, -carried, here & idle), "us", None, ranks, nodes)
-        gb_per_s = _at_the_end(kilobytes(carried) / time_us, carried, here & busy)
+        # The base, which all scales share, may miss that one scale's network is slow.
+        long = END_SHARE * time_us > time_us[here].min()
+        gb_per_s = _at_the_end(kilobytes(carried) / time_us, carried, here & (busy | long))
         yield Figure(f"{prefix}bus_bandwidth", gb_per_s, "GB/s", peak, ranks, nodes)

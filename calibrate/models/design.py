@@ -95,7 +95,8 @@ def key_names(family: Family) -> tuple[str, ...]:
 
 def _key_column(shapes: pl.DataFrame, name: str) -> pl.Series:
     kind = SHAPE_SCHEMA[name]
-    if (column := shapes.get_column(name, default=None)) is None:
+    column: pl.Series | None = shapes.get_column(name, default=None)
+    if column is None:
         column = pl.Series(name, dtype=kind).clear(len(shapes))
     column = column if column.dtype == kind else column.cast(kind)
     if not column.has_nulls() or name not in DIMENSIONS:

@@ -225,12 +225,12 @@ def test_a_few_traced_collectives_get_a_held_out_error(tmp_path, sizes):
 
 
 def test_parameters_give_the_network_at_each_scale(tmp_path, cli):
-    scales = {1: 370, 2: 90, 8: 30}
+    scales = {1: 370, 2: 90, 4: 15, 8: 80}
     sweeps = [collectives(ranks=(8 * nodes,), nodes=nodes, gb_per_s=rate) for nodes, rate in scales.items()]
     warehouse = fitted(tmp_path, table(tmp_path / "nccl.csv", pl.concat(sweeps)))
     rates = warehouse.parameters().filter(unit="GB/s")
     assert dict(rates.select("nodes", "value").rows()) == pytest.approx(scales, rel=0.02)
-    assert sorted(warehouse.parameters().filter(unit="us")["ranks"]) == [8, 16, 64]
+    assert sorted(warehouse.parameters().filter(unit="us")["ranks"]) == [8, 16, 32, 64]
     assert "64 on 8 nodes" in cli("parameters", "--db", warehouse.path).out
 
 
