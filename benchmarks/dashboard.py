@@ -17,7 +17,7 @@ from timing import timed, timed_calib
 
 COPIES = 10
 OPENINGS = 3
-VIEWS = ("series", "changes", "hardware", "runs", "steps", "inventory")
+VIEWS = ("fleet", "series", "changes", "cause", "hardware", "runs", "steps", "inventory")
 QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
 PEER = """
 import pathlib, sys, holoviews, numpy

@@ -55,7 +55,7 @@ def summarise_runs(runs: pl.DataFrame, by: Sequence[str], metrics: Sequence[str]
     owners: list[int] = []  # the group of each row
     published = cache(partial(_published_quartiles, runs))
     for group, (summed, *samples) in enumerate(grouped.select("summed", numbers).iter_rows()):
-        found = []
+        found: list[tuple[object, ...]] = []
         for name, values in filter(lambda pair: pair[1], zip(measured, samples, strict=True)):
             if own := [row for row in summed if runs[name][row] is not None]:
                 q1, q3 = published(name).row(own[0]) if len(values) == 1 else (None, None)
@@ -91,7 +91,7 @@ def _published_quartiles(runs: pl.DataFrame, metric: str) -> pl.DataFrame:
         if mark and wanted in (_key(_QUARTILE.sub("", name)), _key(name[mark.end() :])):
             found[mark[1]].append(runs[name].cast(REAL, strict=False) / (runs["n_gpus"] if per_gpu else 1))
     unknown = pl.repeat(None, len(runs), dtype=REAL, eager=True)
-    return pl.select(**{f"q{number}": pl.coalesce(*columns, unknown) for number, columns in found.items()})
+    return pl.select(q1=pl.coalesce(*found["1"], unknown), q3=pl.coalesce(*found["3"], unknown))
 
 
 @lru_cache(maxsize=CACHED_GROUPS)

@@ -18,7 +18,7 @@ from calib.dashboards.charts import LISTED, WEEKS, Chart, Layer, X, Y
 from calib.dashboards.looks import NOBODY, Looks
 from calib.dashboards.theme import FAINT, FONT, asset, plain_text, styled, tick_formatter
 
-HEIGHT_PX, ROW_PX, AXIS_PX = 380, 28, 120  # in a notebook; the page sizes its own plots
+HEIGHT_PX, ROW_PX, AXIS_PX = 380, 30, 120  # in a notebook; the page sizes its own plots
 _TOOLS = ["box_zoom", "reset", "save"]  # on the page
 
 if hv.Store.current_backend not in hv.Store.renderers:  # a notebook's own choice stands
@@ -127,7 +127,10 @@ def _overlay(chart: Chart, elements: list[Any], labels: list[str], **options: An
                 axis.ticker.update(min_interval=1)
             elif chart.log[index]:
                 axis.ticker = drawn.state.grid[index].ticker = _log_ticker(chart.log[index])
-            axis.major_label_policy = NoOverlap(min_distance=2 if index == Y else 8)
+            if index == chart.categories == Y:  # every row keeps its name, which may take two lines
+                axis.major_label_text_line_height = 1.0
+            else:
+                axis.major_label_policy = NoOverlap(min_distance=2 if index == Y else 8)
 
     return styled(
         hv.Overlay([*(guide.opts(color=FAINT, line_width=1, backend="bokeh") for guide in guides), *elements]),

@@ -1,6 +1,6 @@
 // Each kind of plot was rendered once by HoloViews. Here it is embedded on first use, and its data is swapped.
 
-const ROW_PX = 28;
+const ROW_PX = 30;
 const AXIS_PX = 60;
 const MOST_ROWS = 300; // a taller canvas is more than browsers allow
 const PADDING = 0.05;
@@ -104,7 +104,10 @@ function chartCard(name, rowsOf, { subject, about, width, otherwise, xlabel, con
   const heading = { id: `chart-${name}`, title: present([chart.title, subject]).join(": "), width };
   if (!arranged.rows.some((rows) => rows.length)) return otherwise && card(heading, otherwise);
   if (!figures.has(name))
-    figures.set(name, { template: payload.templates[name], element: h("div", { class: "plot", role: "img", "aria-label": chart.title }) });
+    figures.set(name, {
+      template: payload.templates[name],
+      element: h("div", { class: "plot", role: "img", "aria-label": chart.title }),
+    });
   const figure = figures.get(name);
   const rowsPx = chart.categories === 1 && Math.max(leastPx, AXIS_PX + ROW_PX * arranged.labels.length);
   figure.element.style.height = rowsPx ? `${rowsPx}px` : "";

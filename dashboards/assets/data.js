@@ -70,9 +70,11 @@ function ordered(rows, column, direction = 1) {
   });
 }
 
-/** Rows by operation, and the rows of one operation by generation. */
+/** Rows by operation and dtype, then by generation. */
 const inFleetOrder = (rows) =>
-  ordered(rows, "device").sort((a, b) => payload.choices.op.indexOf(a.op) - payload.choices.op.indexOf(b.op));
+  ordered(ordered(rows, "device"), "dtype").sort(
+    (a, b) => payload.choices.op.indexOf(a.op) - payload.choices.op.indexOf(b.op),
+  );
 
 const isRun = (row) => row.op === "training_step";
 const total = (rows, column) => rows.reduce((sum, row) => sum + (row[column] ?? 0), 0);

@@ -4,7 +4,7 @@ const FIRST_ROWS = 10;
 const MORE_ROWS = 200;
 const SERIES_COLUMNS = ["op", "dtype", "device", "cluster", "framework", "timing"];
 
-const PATH_CHARACTERS = 52;
+const PATH_CHARACTERS = 48;
 const tail = (path) => (path.length > PATH_CHARACTERS ? `…${path.slice(1 - PATH_CHARACTERS)}` : path);
 
 const column = {

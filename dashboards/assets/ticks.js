@@ -17,6 +17,7 @@ if (unit === "weeks") {
   const week = 1 + Math.floor((thursday - Date.UTC(thursday.getUTCFullYear())) / WEEK_MS);
   return `${thursday.getUTCFullYear()}-W${`${week}`.padStart(2, "0")}`;
 }
-const prefixes = unit ? [""] : ["", "k", "M", "G", "T", "P", "E"];
+const isPlain = unit || (Math.abs(tick) < 1e5 && tick % 100 !== 0); // 1024, and not 1.024k
+const prefixes = isPlain ? [""] : ["", "k", "M", "G", "T", "P", "E"];
 const power = Math.min(prefixes.length - 1, Math.max(0, Math.floor(Math.log10(Math.abs(tick) || 1) / 3 + 1e-9)));
 return `${Number((tick / 1000 ** power).toPrecision(6))}${prefixes[power]}${unit}`.replace("-", "−");

@@ -40,7 +40,7 @@ function verdictCard(row) {
     kin.length > 0 &&
       line(
         "Same cause",
-        kin.map((other, index) => [index > 0 && ", ", link({ change: other.change_id }, other.series)]),
+        kin.map((other, index) => [index > 0 && ", ", link({ change: other.change_id, scale: null }, other.series)]),
       ),
     row.accepted && line("Accepted", acceptedColumn.show(row)),
     row.gate && line("If it is expected", h("code", null, `calib accept ${row.change_id} --note TEXT`)),
@@ -71,10 +71,13 @@ function jobParts(own, ofSeries) {
   ];
 }
 
-function collectiveParts(rows) {
-  const scale = choose("scale", "Scale", distinct(rows, "scale"), { usual: ordered(rows, "moved", -1)[0].scale });
+function collectiveParts(rows, summary) {
+  const named = summary?.match(/\d+ ranks on \d+ nodes?/)?.[0];
+  const usual = (having(rows, { scale: named })[0] ?? ordered(rows, "moved", -1)[0]).scale;
+  const scale = choose("scale", "Scale", distinct(rows, "scale"), { usual });
   return [
     chartCard("bandwidth_by_size", () => having(rows, { scale }), { width: "half", subject: scale }),
+    chartCard("ratio_by_size", () => having(rows, { scale }), { width: "half", subject: scale }),
     chartCard("bandwidth_by_scale", () => rows, { width: "half", leastPx: BESIDE_PX }),
   ];
 }
@@ -100,8 +103,8 @@ VIEWS.push({
     if (ofSeries("job_steps").length) return [verdictCard(row), jobParts(own, ofSeries)];
     return [
       verdictCard(row),
-      own("bandwidths").length > 0 && collectiveParts(own("bandwidths")),
-      chartCard("cost", ofSeries),
+      own("bandwidths").length > 0 && collectiveParts(own("bandwidths"), row.summary),
+      chartCard("cost", ofSeries, { width: own("bandwidths").length ? "half" : null }),
     ];
   },
 });

@@ -65,7 +65,7 @@ def bandwidths(contents: Contents) -> pl.DataFrame:
     """Each scale's sizes in order. `moved` orders scales by the time at stake."""
     line, before, after = ("change_id", "scale"), pl.col("before_gb_per_s"), pl.col("after_gb_per_s")
     nodes = pl.when(nodes=1).then(pl.lit("1 node")).otherwise(pl.format("{} nodes", "nodes"))
-    scale = pl.concat_str(pl.format("{} ranks", "ranks"), nodes, separator=", ", ignore_nulls=True)
+    scale = pl.concat_str(pl.format("{} ranks", "ranks"), nodes, separator=" on ", ignore_nulls=True)
     moved = (pl.col("bytes") * (1 / pl.coalesce("slowest_gb_per_s", after) - 1 / before)).sum().abs().over(line)
     return (
         contents["bandwidths"]
@@ -75,6 +75,7 @@ def bandwidths(contents: Contents) -> pl.DataFrame:
         .with_columns(
             pl.col("bytes", "before_gb_per_s", "after_gb_per_s").shift().over(line).name.prefix("previous_"),
             moved=moved,
+            ratio=before / pl.coalesce("slowest_gb_per_s", after),
             is_largest=pl.col("bytes")
             == pl.coalesce(pl.col("bytes").filter(before > 0).max(), pl.max("bytes")).over(line),
         )
@@ -193,6 +194,17 @@ CHARTS = {
         ),
         log=(10, 0),
         includes=((), (0,)),
+        one_of=("change_id", "scale"),
+    ),
+    "ratio_by_size": Chart(
+        title="Change against size",
+        about="Above 1, these messages take longer than before.",
+        labels=("Message size (bytes)", "Time, after ÷ before"),
+        layers=(replace(_SIDES[0], at=("bytes", "ratio"), label=None),),
+        log=(10, 0),
+        units=("", "×"),
+        includes=((), (0.95, 1.05)),
+        rule=(Y, 1),
         one_of=("change_id", "scale"),
     ),
     "bandwidth_by_scale": Chart(

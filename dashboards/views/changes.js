@@ -4,7 +4,11 @@ const VERDICT_TONES = { drift: "alert", local: "alert", suspect: "alert", undeci
 const verdictColumn = {
   key: "verdict",
   label: "Verdict",
-  show: (row) => chip(row.verdict, row.accepted ? null : VERDICT_TONES[row.verdict]),
+  show: (row) =>
+    chip(
+      row.verdict,
+      row.accepted ? null : row.is_change && row.direction === "faster" ? "fine" : VERDICT_TONES[row.verdict],
+    ),
 };
 const acceptedColumn = {
   ...column.prose("accepted", "Accepted"),

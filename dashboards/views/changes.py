@@ -29,8 +29,11 @@ _IS_CHANGE = pl.col("verdict").is_in(CHANGE_VERDICTS)
 
 def drift(contents: Contents) -> pl.DataFrame:
     """Every comparison of periods: the most urgent first, with its `position` in time."""
-    is_partial = pl.col("verdict") != "drift"
-    part = pl.when(is_partial).then(pl.format("{}× in {}", pl.col("affected_ratio").round(2), "affected"))
+    costliest = pl.col("affected").str.split("; ").list.first()
+    factor = pl.when(verdict="suspect").then(pl.format("{}× on", pl.col("affected_ratio").round(2)))
+    part = pl.when(_IS_CHANGE).then(
+        pl.concat_str(factor, costliest, separator=" ", ignore_nulls=True).replace("", None)
+    )
     detail = pl.concat_str(part, "changed_with", separator="; ", ignore_nulls=True).replace("", None)
     moved = pl.when(_IS_CHANGE).then(pl.format("Moved most: {}", "moved_most"))
     return (

@@ -5,10 +5,11 @@ from datetime import date
 
 import polars as pl
 
-from calib.dashboards.charts import AS_TENTHS, AS_TEXT, WEEKS, Chart, over_time, ringed
+from calib.dashboards.charts import AS_TENTHS, AS_TEXT, WEEKS, Chart, Layer, over_time, ringed
 from calib.dashboards.contents import Contents, series_name
 from calib.dashboards.findings import CHANGE_VERDICTS
 from calib.dashboards.rows import OPERATION, by_generation, with_previous
+from calib.dashboards.theme import MUTED
 from calib.warehouse.columns import SERIES
 
 MOST_WEEKS = 52  # of those that have data
@@ -38,7 +39,10 @@ def fleet(contents: Contents) -> pl.DataFrame:
             is_change=pl.col("verdict").is_in(CHANGE_VERDICTS),
             time=(monday - FIRST_MONDAY).dt.total_days() / 7
             + WEEK_FILL * within_week
-            + DEVICE_GAP * (generation - generation.max() / 2).over("operation"),
+            + DEVICE_GAP * (generation - generation.max() / 2).over("operation") / pl.len().over("series", "week"),
+            changed_with=pl.when(pl.col("verdict").is_in(CHANGE_VERDICTS), "switched")
+            .then("    " + version)
+            .fill_null(""),
         )
     )
     return with_previous(rows, "time", "cost", "mape")
@@ -47,13 +51,15 @@ def fleet(contents: Contents) -> pl.DataFrame:
 SHEETS = {"fleet": fleet}
 
 _SERIES = {"": ("series", AS_TEXT)}
+_ABOVE = {"text_align": "left", "text_baseline": "bottom"}
 _COST = Chart(
     title="Cost by generation",
-    about="Each series against its own first period.",
+    about="Each series against its own first period. A change names its new version.",
     labels=("", "Time (× the first period's)"),
     layers=(
         *over_time("fleet", "time", "cost", _SERIES | {"Cost": ("cost", "0.000")}, None),
         ringed("fleet", "time", "cost"),
+        Layer(sheet="fleet", element="Labels", at=("time", "cost"), colour=MUTED, text="changed_with", style=_ABOVE),
     ),
     units=(WEEKS, "×"),
     includes=((), (0.95, 1.05)),

@@ -6,7 +6,7 @@ const SOURCE_COLUMNS = [
   column.text("kind", "Kind"),
   column.device(),
   column.text("cluster", "Cluster"),
-  column.text("version", "Version"),
+  column.prose("version", "Version"),
   column.text("measured_at", "Measured"),
   column.number("rows", "Rows", whole),
 ];

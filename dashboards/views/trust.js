@@ -1,6 +1,7 @@
 // "Can I trust the models?": what needs attention, then the grid of operations and devices.
 
 const DEVICES_IN_SIGHT = 5; // at 1280 pixels
+const NOTABLE_SHARE_PCT = 1;
 const GRADES = [
   { name: "good", below: 5, label: "under 5%" },
   { name: "fair", below: 10, label: "5 to 10%" },
@@ -36,8 +37,9 @@ function findingsCard() {
   return h("section", { id: "findings", class: "card" }, h("ul", { class: "findings" }, payload.findings.map(item)));
 }
 
-/** Series by the time that they take; those that no trace holds, by their shapes. */
-const byWeight = (rows) => ordered(ordered(rows, "shapes", -1), "time_share_pct", -1);
+/** Series by the time that they take; those that take next to none, by their shapes. */
+const notableShare = (row) => (row.time_share_pct >= NOTABLE_SHARE_PCT ? row.time_share_pct : 0);
+const byWeight = (rows) => rows.toSorted((a, b) => notableShare(b) - notableShare(a) || b.shapes - a.shapes);
 const foremost = (rows) => byWeight(rows).find((row) => row.mape !== null) ?? byWeight(rows)[0];
 
 /** One of a cell's series. Errors of different series are never averaged. */
@@ -60,7 +62,7 @@ function gridCell(rows) {
     rows.length > 1 && ` · +${rows.length - 1} series`,
   );
   const variant = present([row.dtype, row.framework]).join(" · ");
-  const share = row.time_share_pct !== null && line(`${percent(row.time_share_pct)} of traced time`);
+  const share = notableShare(row) > 0 && line(`${percent(row.time_share_pct)} of traced time`);
   const title = rows.map((each) => `${each.series}: ${percent(each.mape)}`).join("\n");
   const lines = [h("small", { class: "line variant" }, variant), figures, support, share];
   return h("td", null, h("a", { class: grade, ...to(seriesAddress(row)), title }, lines));
@@ -68,8 +70,11 @@ function gridCell(rows) {
 
 function gridCard(all) {
   const measured = [...Map.groupBy(all, (row) => row.device).values()];
-  const mostShapes = measured.sort((a, b) => total(b, "shapes") - total(a, "shapes"));
-  const rows = mostShapes.slice(0, state.has("wide") ? Infinity : DEVICES_IN_SIGHT).flat();
+  const weight = (own) => total(own, "time_share_pct") / 100 + total(own, "shapes") / total(all, "shapes");
+  const rows = measured
+    .sort((a, b) => weight(b) - weight(a))
+    .slice(0, state.has("wide") ? Infinity : DEVICES_IN_SIGHT)
+    .flat();
   const ids = distinct(ordered(rows, "device"), "device");
   const cells = Map.groupBy(rows, (row) => JSON.stringify([row.op, row.device]));
   const line = (op) =>
@@ -95,7 +100,7 @@ function gridCard(all) {
     h("span", null, h("i", { class: name }), label),
   );
   const about =
-    "MAPE and median error on held-out shapes, with 95% intervals. Of several series, a cell shows the one that takes most time, else the one with most shapes.";
+    "MAPE and median error on held-out shapes, with 95% intervals. Of several series, a cell shows the costliest, else the best measured.";
   return card(
     { id: "grid", title: "Operations and devices", about, tools: csvButton("accuracy", ACCURACY_COLUMNS, () => all) },
     h("div", { class: "legend" }, key, fewer && h("b", null, fewer)),

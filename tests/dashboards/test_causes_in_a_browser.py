@@ -79,14 +79,15 @@ def test_the_headroom_is_that_of_steps_by_shape(tab, warehouse):
 
 def test_a_collective_opens_at_the_scale_that_changed_with_its_bus_bandwidth(tab, warehouse):
     open_change(tab, warehouse, "benchmark")
-    assert tab.page.input_value("#pick-scale") == "16 ranks, 2 nodes"
+    assert tab.page.input_value("#pick-scale") == "16 ranks on 2 nodes"
     before = [2 * 15 / 16 * row["bytes"] / row["time_us"] / 1000 for row in all_reduces("h100_sxm")]
     assert tab.drawn("bandwidth_by_size", "y", layer=1) == pytest.approx(before, rel=1e-4)
     assert tab.drawn("bandwidth_by_size", "y") == pytest.approx([rate / 2 for rate in before], rel=1e-4)
+    assert tab.drawn("ratio_by_size", "y") == pytest.approx([2] * len(before))
     assert tab.drawn("bandwidth_by_scale", "x") == pytest.approx([before[-1] * 14 / 15, before[-1] / 2], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["job_steps", "waterfall", "bandwidth_by_size", "bandwidth_by_scale", "steps"])
+@pytest.mark.parametrize("name", ["job_steps", "waterfall", "bandwidth_by_size", "bandwidth_by_scale"])
 def test_a_notebook_gets_these_plots_too(warehouse, name):
     assert hv.render(warehouse.plot(name)).renderers
 
