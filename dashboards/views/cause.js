@@ -40,7 +40,10 @@ function verdictCard(row) {
     kin.length > 0 &&
       line(
         "Same cause",
-        kin.map((other, index) => [index > 0 && ", ", link({ change: other.change_id, scale: null }, other.series)]),
+        kin.map((other, index) => [
+          index > 0 && ", ",
+          link({ ...noFilters(), change: other.change_id, scale: null }, other.series),
+        ]),
       ),
     row.accepted && line("Accepted", acceptedColumn.show(row)),
     row.gate && line("If it is expected", h("code", null, `calib accept ${row.change_id} --note TEXT`)),

@@ -4,11 +4,12 @@ const HEAT_ROWS = 15;
 const NAME_SLOTS = 6;
 const FULL_RATIO = 1.3; // the change, either way, and the MAPE at which a cell's colour is strongest
 const FULL_MAPE = 25;
-const change = known((ratio) => `${ratio >= 1.005 ? "+" : ""}${whole(Math.round(100 * (ratio - 1)) + 0)}%`);
+const signedWhole = (value) => `${value > 0 ? "+" : ""}${whole(value + 0)}%`; // adding 0 takes the sign off −0
+const percentChange = known((ratio) => signedWhole(Math.round(100 * (ratio - 1))));
 const ofRatio = (key, label) => ({
   key,
   label,
-  format: change,
+  format: percentChange,
   heat: (ratio) => Math.log(ratio) / Math.log(FULL_RATIO),
   scale: [1 / FULL_RATIO, 0.9, 1, 1.1, FULL_RATIO],
 });
@@ -41,7 +42,7 @@ function heatCell(measure, row) {
     row.is_change && (row.accepted ? "accepted" : "changed"),
   ];
   const attributes = { class: present(marks).join(" "), style: value !== null && heatStyle(measure, value), title };
-  const text = h("span", null, value === null ? "·" : measure.format(value).replace("-", "−"));
+  const text = h("span", null, value === null ? "·" : measure.format(value));
   return h("a", { ...attributes, "aria-label": title, ...to({ view: "changes", series: row.series }) }, text);
 }
 

@@ -54,7 +54,7 @@ _SERIES = {"": ("series", AS_TEXT)}
 _ABOVE = {"text_align": "left", "text_baseline": "bottom"}
 _COST = Chart(
     title="Cost by generation",
-    about="Each series against its own first period. A change names its new version.",
+    about="Each series against its own first period.",
     labels=("", "Time (× the first period's)"),
     layers=(
         *over_time("fleet", "time", "cost", _SERIES | {"Cost": ("cost", "0.000")}, None),

@@ -87,6 +87,13 @@ def test_a_collective_opens_at_the_scale_that_changed_with_its_bus_bandwidth(tab
     assert tab.drawn("bandwidth_by_scale", "x") == pytest.approx([before[-1] * 14 / 15, before[-1] / 2], rel=1e-4)
 
 
+def test_a_finding_leads_to_its_cause(tab, warehouse):
+    tab.open(warehouse.path.with_name("page.html").as_uri(), view="trust")
+    tab.page.click("#findings li:has-text('job ') a")
+    tab.settle()
+    assert tab.page.is_visible("#chart-waterfall")
+
+
 @pytest.mark.parametrize("name", ["job_steps", "waterfall", "bandwidth_by_size", "bandwidth_by_scale"])
 def test_a_notebook_gets_these_plots_too(warehouse, name):
     assert hv.render(warehouse.plot(name)).renderers
