@@ -41,7 +41,7 @@ def fleet(contents: Contents) -> pl.DataFrame:
             + WEEK_FILL * within_week
             + DEVICE_GAP * (generation - generation.max() / 2).over("operation") / pl.len().over("series", "week"),
             changed_with=pl.when(pl.col("verdict").is_in(CHANGE_VERDICTS), "switched")
-            .then("    " + version)
+            .then(version + "    ")
             .fill_null(""),
         )
     )
@@ -51,7 +51,7 @@ def fleet(contents: Contents) -> pl.DataFrame:
 SHEETS = {"fleet": fleet}
 
 _SERIES = {"": ("series", AS_TEXT)}
-_ABOVE = {"text_align": "left", "text_baseline": "bottom"}
+_ABOVE = {"text_align": "right", "text_baseline": "bottom"}
 _COST = Chart(
     title="Cost by generation",
     about="Each series against its own first period.",
