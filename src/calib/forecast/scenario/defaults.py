@@ -122,7 +122,7 @@ _MATTERS_IF = {
 def _with_devices(runs: pl.DataFrame, catalogue: Catalogue) -> pl.DataFrame:
     spelling = pl.coalesce("device", "gpu")
     devices = {name: catalogue.resolve(name) for name in runs.select(spelling).to_series().drop_nulls().unique()}
-    facts: dict[str, tuple[Callable[[Device], object], type[pl.DataType]]] = {
+    facts: dict[str, tuple[Callable[[Device], object], pl.DataType]] = {
         "device": (lambda device: device.id, TEXT),
         "usual_gbit": (default_network_gbit, REAL),
         "usual_node": (lambda device: device.gpus_per_node, WHOLE),
