@@ -22,6 +22,7 @@ from calib.warehouse.shapes import DIMENSIONS
 
 _SIZES = [name for name, column in DIMENSIONS.items() if not (column.is_flag or column.optional)]
 PLAUSIBLE_TIME_US = (1e-3, 1e11)  # from a nanosecond to a day
+MAX_WORK_PER_US = 1e14  # FLOPs or bytes: thousands of times any device's peak
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +147,8 @@ def _derived() -> tuple[pl.Expr, ...]:
         .then(pl.lit("one rank: nothing is sent"))
         .when(pl.col("nodes") > pl.col("ranks"))
         .then(pl.lit("more nodes than ranks"))
+        .when(pl.max_horizontal(operations.flops(), operations.memory_bytes()) > MAX_WORK_PER_US * time_us)
+        .then(pl.lit("an implausible rate"))
     )
     mask_unknown = operations.in_family("attention") & pl.col("causal").is_null()
     return (
