@@ -54,7 +54,7 @@ def peaks(contents: Contents) -> pl.DataFrame:
     rates = contents["parameters"].drop_nulls("share_of_peak").unique(SERIES, keep="first", maintain_order=True)
     which = pl.when(pl.col("parameter").n_unique().over("op", "dtype") > 1).then(pl.col("unit"))
     label = _labelled(_place(), pl.col("framework"), _UNUSUAL_TIMING, which)
-    figure = pl.format("  {}%", pl.col("share_of_peak").round().cast(pl.Int64))
+    figure = pl.format("  {}%", pl.col("share_of_peak").round().cast(pl.Int64, strict=False))
     return by_generation(contents, rates.with_columns(OPERATION, label, zero=0.0, figure=figure), "device")
 
 
