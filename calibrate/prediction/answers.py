@@ -146,6 +146,7 @@ class Answerer:
     def _from_series(self, request: SeriesQuery, series: FittedSeries, shapes: pl.DataFrame) -> tuple[Prediction, str]:
         if series.op != request.op:
             series = series.serving(request.op, request.dtype or series.dtype)
+        series = series.as_wide_as(request.dtype)
         prediction, basis = series.model.predict(shapes), describe_choice(request, series)
         if series.is_pooled:
             return prediction, basis

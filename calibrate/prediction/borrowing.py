@@ -34,6 +34,7 @@ class Lenders:
     by_device: dict[str, list[FittedSeries]]
     log_sds: list[float]
     rates: Rates
+    dtype: str | None
 
     @property
     def names(self) -> str:
@@ -55,7 +56,7 @@ class Lenders:
         log_us, log_half_width = np.empty((2, len(self.by_device), len(shapes)))
         for lender, candidates in enumerate(self.by_device.values()):
             for series, rows in assign_series(shapes, candidates):
-                lent = series.model.predict(shapes[rows], self.rates)
+                lent = series.as_wide_as(self.dtype).model.predict(shapes[rows], self.rates)
                 log_us[lender, rows], log_half_width[lender, rows] = lent.log_us, lent.log_half_width
         variances = np.square(self.log_sds)[:, None] + (log_half_width / NORMAL_REACH) ** 2
         mean = np.average(log_us, axis=0, weights=1 / variances)
@@ -93,6 +94,7 @@ def find_lenders(request: SeriesQuery, pool: Sequence[FittedSeries], catalogue: 
         {name: _preferred(request, offers[name]) for name in nearest},
         [log_sds[name] for name in nearest],
         datasheet_rates(device, request.dtype),
+        request.dtype,
     )
 
 

@@ -10,6 +10,7 @@ import polars as pl
 from calib.calibrate.models import CostModel
 from calib.calibrate.models.physics import Array
 from calib.calibrate.models.traced import TracedSeries, TraceModel
+from calib.warehouse.dtypes import describe_dtype
 from calib.warehouse.traits import KERNEL_TIMED_BENCHMARKS
 
 # These times include something besides the operation: the wait for other ranks, or the work of the host.
@@ -97,6 +98,11 @@ class FittedSeries:
             return self
         sibling = self.model.sibling(op, dtype)
         return replace(self, op=op, dtype=dtype, shapes=sibling.shape_count, model=sibling)
+
+    def as_wide_as(self, dtype: str | None) -> "FittedSeries":
+        """The pooled model charges for elements as well as bytes, so it can't stand in for a type of another width."""
+        differs = dtype is not None and describe_dtype(dtype).element_bytes != describe_dtype(self.dtype).element_bytes
+        return self.serving(self.op, dtype) if differs else self
 
     @property
     def label(self) -> str:
