@@ -36,7 +36,7 @@ def gated_series(report: pl.DataFrame) -> pl.DataFrame:
 def by_time(report: pl.DataFrame) -> pl.DataFrame:
     """Whole runs, then traced series, then benchmarks, each by the time that they take.
 
-    `time_share_pct` is a share of all traced time, or of all benchmarked time: a sweep's seconds are no job's.
+    `time_share_pct` is a share of the traced series' time, or of the benchmarks': a sweep's seconds are no job's.
     """
     is_run, time_s = ~pl.col("op").is_in(list(FAMILIES)), pl.col("measured_time_s")
     kind = pl.when(is_run).then(0).when(IS_TRACED).then(1).otherwise(2)

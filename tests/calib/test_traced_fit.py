@@ -181,6 +181,20 @@ def test_one_tiny_call_sets_no_rate(tmp_path, form):
     assert large["low_us"] < 10**9 / 5e6 < large["predicted_us"] < 10**9 / 5e5 < large["high_us"]  # 5 and 0.5 TB/s
 
 
+def test_a_wider_type_is_not_charged_for_the_elements_of_a_narrow_one(tmp_path):
+    masks = job(tmp_path / "job.json", [("aten::all", shapes([4096], dtype="bool"), 3.0)])
+    warehouse = fitted(tmp_path, masks)
+    for device, bytes_per_us in (("h100", 3.35e6), ("h200", 4.8e6)):  # the datasheets' bandwidths
+        found = asked(warehouse, op="reduction", device=device, dtype="fp32", bytes=10**9)
+        assert 1 < found["predicted_us"] / (10**9 / bytes_per_us) < 2
+
+
+def test_only_opaque_calls_can_be_fitted_and_reported(tmp_path, cli):
+    warehouse = fitted(tmp_path, job(tmp_path / "job.json", [("mine::kernel", shapes([1000]), 9.0)]))
+    assert warehouse.report().select("opaque", "held_out_shapes").rows() == [(True, 1)]
+    assert "100% of the traced time that is fitted" in cli("report", "--db", warehouse.path).out
+
+
 def test_traced_calls_count_only_since_the_last_change(tmp_path):
     sizes = gemms(20, seed=3, octaves=(9, 12)).select("m", "n", "k").rows()
     weeks = [

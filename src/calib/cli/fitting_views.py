@@ -23,7 +23,7 @@ WHOLE_PERCENTS_FROM = 20  # an interval that reaches this far has no use for dec
 
 def _error(name: str, heading: str) -> pl.Expr:
     columns = (name, f"{name}_low", f"{name}_high")
-    coarse = pl.col(columns[-1]) >= WHOLE_PERCENTS_FROM
+    coarse = pl.coalesce(columns[-1], name) >= WHOLE_PERCENTS_FROM
     return pl.when(coarse).then(with_interval(*columns, 0)).otherwise(with_interval(*columns)).alias(heading)
 
 
@@ -71,7 +71,11 @@ def print_report(report: pl.DataFrame, *, everything: bool) -> None:
     for number, (title, rows, view, most) in enumerate(present):
         limit = None if everything else most
         if len(present) > 1 or view is _traced_view:
-            share = f": {rows['time_share_pct'].sum():.0f}% of traced time" if view is _traced_view else ""
+            share = (
+                f": {rows['time_share_pct'].sum():.0f}% of the traced time that is fitted"
+                if view is _traced_view
+                else ""
+            )
             sys.stdout.write("\n" * bool(number) + f"{title}{share}\n")
         shown = _without_empty_columns(view(rows), limit)
         emit(shown, Format.TABLE, limit=limit)
