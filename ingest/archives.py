@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Self
 from uuid import uuid4
 
-from calib.ingest.content import CHUNK_BYTES, MAX_STREAMED_BYTES, Content
+from calib.ingest.content import CHUNK_BYTES, MAX_STREAMED_BYTES, Content, DamagedStreamError
 from calib.ingest.formats import READERS
 from calib.warehouse.errors import InputError
 
@@ -21,6 +21,8 @@ MAX_DEPTH = 3  # of archives within archives
 _ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 _TAR_MAGIC_AT, _TAR_MAGIC = 257, (b"ustar\x0000", b"ustar  \x00")
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
+
+_Members = Iterator[tuple[str, IO[bytes] | str | None]]  # each name with its bytes, or with a hard link's target
 
 
 @dataclass
@@ -43,23 +45,36 @@ def is_archive(content: Content) -> bool:
 def unpack(path: Path, folder: Path) -> Unpacked:
     """Write an archive's members into a folder, as far as they are whole."""
     unpacked = Unpacked()
-    try:
-        _unpack(Content(path), PurePosixPath(), folder, unpacked, MAX_DEPTH)
-    except InputError as error:
-        unpacked.fault = str(error)
-    except _DAMAGE as error:
-        unpacked.fault = f"the archive is damaged or cut short ({error}). Copy or pack it again."
-    except RuntimeError as error:  # zipfile's, for a password or an unknown method
-        unpacked.fault = f"can't be unpacked: {error}. Unpack it yourself."
-    except OSError as error:
-        unpacked.fault = f"can't be unpacked beside the warehouse: {error.strerror or error}."
+    _unpack(Content(path), PurePosixPath(), folder, unpacked, MAX_DEPTH)
     return unpacked
 
 
 def _unpack(content: Content, prefix: PurePosixPath, folder: Path, unpacked: Unpacked, depth: int) -> None:
+    """A fault ends only the archive that has it, not one around that."""
+    try:
+        with content.opened() as stream:
+            members = _zip_members(content.file) if content.head.startswith(_ZIP_MAGIC) else _tar_members(stream)
+            _write_members(members, prefix, folder, unpacked, depth)
+        return
+    except DamagedStreamError as error:
+        unpacked.members = {name: file for name, file in unpacked.members.items() if not name.is_relative_to(prefix)}
+        fault = str(error)
+    except InputError as error:
+        fault = str(error)
+    except RuntimeError as error:  # zipfile's, for a password or an unknown method
+        fault = f"can't be unpacked: {error}. Unpack it yourself."
+    except (OSError, *_DAMAGE) as error:
+        fault = f"the archive is damaged or cut short ({error}). Copy or pack it again."
+        if isinstance(error, OSError) and error.errno:  # the system's, not a decompressor's
+            fault = f"can't be unpacked beside the warehouse: {error.strerror}."
+    fault = f"{prefix}: {fault}" if prefix.parts else fault
+    unpacked.fault = fault.encode(errors="backslashreplace").decode()  # a member's name needn't be UTF-8
+
+
+def _write_members(members: _Members, prefix: PurePosixPath, folder: Path, unpacked: Unpacked, depth: int) -> None:
     if not depth:
-        raise InputError(f"holds archives within archives, deeper than the limit of {MAX_DEPTH}. Unpack it yourself.")
-    for name, source in (_zip_members if content.head.startswith(_ZIP_MAGIC) else _tar_members)(content):
+        raise InputError(f"is an archive within archives, deeper than the limit of {MAX_DEPTH}. Unpack it yourself.")
+    for name, source in members:
         unpacked.entries += 1
         if unpacked.entries > MAX_MEMBERS:
             raise InputError(f"holds more than the limit of {MAX_MEMBERS:,} files. Split it.")
@@ -106,22 +121,38 @@ def _written(source: IO[bytes], name: Path, folder: Path, unpacked: Unpacked) ->
     return Content(name, file)
 
 
-def _tar_members(content: Content) -> Iterator[tuple[str, IO[bytes] | str | None]]:
-    """Each name with its bytes, or for a hard link the name that has them."""
-    with content.opened() as stream, tarfile.open(fileobj=stream, mode="r|", ignore_zeros=True) as archive:
-        end = 0
-        for member in archive:
-            end = archive.offset
-            if member.isfile():
-                yield member.name, archive.extractfile(member)
-            elif not member.isdir():
-                yield member.name, member.linkname if member.islnk() else None
-        if archive.offset == end:  # tarfile stops in silence where a header is missing
-            raise tarfile.ReadError("no end mark")
+class _CheckedHeader(tarfile.TarInfo):
+    """With `ignore_zeros`, which reads joined archives, tarfile would also pass over a damaged header and its file."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.InvalidHeaderError as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(str(error)) from None
 
 
-def _zip_members(content: Content) -> Iterator[tuple[str, IO[bytes] | str | None]]:
-    with zipfile.ZipFile(content.file) as archive:
+def _tar_members(stream: IO[bytes]) -> _Members:
+    try:
+        with tarfile.open(fileobj=stream, mode="r|", ignore_zeros=True, tarinfo=_CheckedHeader) as archive:
+            end = 0
+            for member in archive:
+                end = archive.offset
+                if member.isfile():
+                    yield member.name, archive.extractfile(member)
+                elif not member.isdir():
+                    yield member.name, member.linkname if member.islnk() else None
+            if archive.offset == end:  # tarfile stops in silence where a header is missing
+                raise tarfile.ReadError("no end mark")
+    except tarfile.ReadError:
+        for _ in range(MAX_STREAMED_BYTES // CHUNK_BYTES):  # on to the checksum, which may condemn the earlier members
+            if not stream.read(CHUNK_BYTES):
+                break
+        raise
+
+
+def _zip_members(file: Path) -> _Members:
+    with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             if not member.is_dir():
                 yield member.filename, None if stat.S_ISLNK(member.external_attr >> 16) else archive.open(member)

@@ -37,6 +37,10 @@ _MAGIC = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), magic) for name, (
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 
 
+class DamagedStreamError(InputError):
+    """A checksum comes last, so unlike a stream that is cut short, a damaged one may be wrong anywhere."""
+
+
 class Content:
     """The decompressed content of one file. Errors give the cause; whoever opened the file adds its name."""
 
@@ -93,4 +97,4 @@ class Content:
             except (OSError, lzma.LZMAError, igzip_lib.IsalError) as error:  # type: ignore[misc]
                 if getattr(error, "errno", None):  # the system's, not the decompressor's
                     raise
-                raise InputError(f"the {codec} stream is damaged ({error}). {advice}") from None
+                raise DamagedStreamError(f"the {codec} stream is damaged ({error}). {advice}") from None

@@ -1,6 +1,8 @@
+import gzip
 import io
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 
@@ -92,3 +94,31 @@ def test_only_the_start_of_a_long_member_of_no_known_format_is_unpacked(tmp_path
     long_log = nccl_log() + "#\n" * 3_000_000
     unpacked = archives.unpack(write(tmp_path / "a.zip", zipped({"a": b"\1" * 9_000_000, "b": long_log})), tmp_path)
     assert [file.stat().st_size for file in unpacked.members.values()] == [4 << 20, len(long_log)]
+
+
+def test_a_damaged_header_is_not_passed_over_in_silence(store, data):
+    write(data / "a.tar", tar(LOGS).replace(b"2026-01-12", b"2026-01-13"))
+    assert store.statuses(data) == ["added", "refused"]
+
+
+@pytest.mark.parametrize("spoilt", [(b"10.01", b"90.01"), (b"2026-01-12", b"2026-01-13")], ids=["time", "header"])
+def test_no_member_lands_from_a_stream_that_fails_its_checksum(store, data, spoilt):
+    packed = gzip.compress(tar(LOGS | {"weights": b"\1" * 3_000_000}), compresslevel=0)
+    write(data / "a.tgz", packed.replace(*spoilt))
+    [(status, message)] = store.ingest(data, jobs=1).select("status", "message").rows()
+    assert (status, store.count()) == ("refused", 0)
+    assert "gzip stream is damaged" in message
+
+
+def test_a_stream_that_cannot_be_inflated_stops_no_other_file(store, data):
+    start = zlib.compressobj(wbits=31)
+    packed = start.compress(tar({"weights": b"\1" * 3_000_000})[:2_000_000]) + start.flush(zlib.Z_FULL_FLUSH)
+    write(data / "a.tgz", packed + b"\xff" * 99), write(data / "b.log", nccl_log())
+    assert store.statuses(data) == ["refused", "added"]
+
+
+def test_a_damaged_archive_within_another_is_named_and_costs_no_other_member(store, data):
+    write(data / "a.tar", tar({"0.zip": zipped(LOGS)[:200], **LOGS}))
+    outcomes = store.ingest(data, jobs=1)
+    assert outcomes["status"].to_list() == ["added", "added", "refused"]
+    assert outcomes["message"][2].startswith("0.zip: ")
