@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from calib.calibrate.runs import STATISTICS, default_grouping, default_metrics, find_column, summarise_runs
+from calib.calibrate.runs import STATISTICS, UNFINISHED, default_grouping, default_metrics, find_column, summarise_runs
 from calib.commands.context import Context
 from calib.warehouse.errors import CalibError
 from calib.warehouse.store.runs import read_runs
@@ -43,7 +43,7 @@ def _names(given: str | Sequence[str], runs: pl.DataFrame) -> list[str]:
 
 def _warn_of_unfinished(runs: pl.DataFrame, metrics: list[str]) -> None:
     counted = pl.any_horizontal(pl.lit(runs[name]).is_not_null() for name in metrics)
-    if unfinished := len(runs.filter(counted, pl.col("status").is_in(["failed", "running"]))):
+    if unfinished := len(runs.filter(counted, UNFINISHED)):
         log.warning(
             "%d of the runs counted failed or are still running. Add `status` to --by to see them apart.", unfinished
         )
