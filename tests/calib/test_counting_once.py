@@ -1,6 +1,7 @@
 """Each measurement counts once, in its own week, however its files are copied."""
 
 import gzip
+import json
 import random
 from collections import Counter
 from datetime import date, timedelta
@@ -66,6 +67,35 @@ def test_a_dated_copy_outranks_an_undated_one_and_a_later_copy_does_not(store, d
     assert store.rows("select path, dated_by from sources") == [(str(data / "2026-01-12/a"), "path")]
 
 
+def test_a_trace_saved_again_counts_once_at_its_earliest_date(store, data):
+    saved = [json.dumps(json.loads(trace()), indent=indent, sort_keys=True) for indent in (1, 2, 3)]
+    write(data / "latest/a.json", trace()), write(data / "latest/b.json", saved[0])
+    assert store.statuses(data) == ["added", "unchanged"]
+    write(data / "2026-01-12/a.json", saved[1])
+    assert store.statuses(data) == ["unchanged"] * 3
+    store.prune(older_than_days=0)
+    assert store.statuses(write(data / "c.json", saved[2])) == ["unchanged"]
+    assert store.by_day() == {12: 10}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [("gemm_kernel", "other"), ("512", "1024"), ('"traceEvents"', '"distributedInfo": {"rank": 1}, "traceEvents"')],
+    ids=["kernel", "shape", "rank"],
+)
+def test_traces_of_one_span_that_differ_in_anything_else_both_count(store, data, change):
+    write(data / "a.json", trace()), write(data / "b.json", trace().replace(*change))
+    assert store.statuses(data) == ["added", "added"]
+
+
+def test_a_new_source_never_takes_the_id_of_a_forgotten_one(store, data):
+    store.statuses(write(data / "2026-01-12/a.log", A + B), write(data / "2026-01-05/a.log", A))
+    store.forget(2)
+    store.statuses(data / "2026-01-05/a.log")
+    assert store.ingest(write(data / "c.log", C), jobs=1)["source_id"].item() > 2
+    assert store.count() == 18
+
+
 def test_a_forgotten_log_stays_forgotten_when_it_grows(store, data):
     store.statuses(write(data / "a.log", A))
     store.forget(1)
@@ -95,6 +125,7 @@ def test_a_date_in_the_future_is_excluded_until_it_is_relabelled(cli, store, dat
     path = write(data / "t.csv", table([1, 2], "date", "2026-01-05").replace("2,2026", "2,2162"))
     assert "warning: " in (warning := cli("ingest", path, "--jobs", 1).err)
     assert "2162-01-05 is in the future" in warning
+    store.statuses(reread=True)
     assert store.rows("select year(measured_at), excluded from measurements order by m") == [
         (2026, None),
         (2026, "dated in the future"),

@@ -3,6 +3,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import duckdb
 import polars as pl
 import pytest
 
@@ -101,6 +102,14 @@ def test_a_log_of_format_1_is_known_when_it_grows(store, data):
     before = store.count()
     store.statuses(write(data / "all_reduce.log", nccl_log(14)))
     assert store.count() == before + 4
+
+
+def test_a_log_that_format_1_stored_within_a_sweep_is_known_when_it_grows(store, data):
+    store.statuses(write(data / "a.log", nccl_log(3) + nccl_log(1, 11)))
+    with duckdb.connect(store.path) as connection:  # as the upgrade leaves them
+        connection.execute("update _store.sightings set sweep = 0, origin = null, stated_at = null")
+    store.statuses(write(data / "a.log", nccl_log(3) + nccl_log(3, 11) + nccl_log(3, 12)))
+    assert (len(store.sources()), store.count()) == (1, 18)
 
 
 def test_ingest_needs_a_path_or_reread(cli):

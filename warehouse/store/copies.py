@@ -160,6 +160,37 @@ def _delete_copies(connection: Connection, ids: dict[str, int], named: Collectio
     )
 
 
+def traces_saved_again(connection: Connection, first_id: int) -> dict[int, str]:
+    """For each new trace that is an earlier one in other bytes, the digest of that one."""
+    alike = connection.execute(_TRACES_ALIKE, [first_id]).fetchall()
+    copied: dict[int, str] = {}
+    for new_id, old_id, digest, has_events, has_todays_rows in alike:
+        evidence = [sql for sql, is_stored in ((_EVENTS, has_events), (_CALLS, has_todays_rows)) if is_stored]
+        if new_id not in copied and all(
+            connection.execute(sql, [new_id]).fetchall() == connection.execute(sql, [old_id]).fetchall()
+            for sql in evidence
+        ):
+            copied[new_id] = copied.get(old_id, digest)
+    return copied
+
+
+# One process, from the same nanosecond to the same nanosecond.
+_TRACES_ALIKE = """
+with recordings as (
+    select *, (rank, world_size, hosts, device_name) as process,
+           if(dated_by = 'content', measured_at, null) as stated_at
+    from _store.traces join _store.sources using (source_id)
+)
+select new.source_id, old.source_id, old.digest, not old.events_pruned, old.has_kernels
+from recordings new join recordings old using (began_ns, ended_ns, timing)
+where new.source_id >= ? and old.source_id < new.source_id and coalesce(new.stated_at = old.stated_at, true)
+  and new.process is not distinct from old.process and coalesce(new.job_name = old.job_name, true)
+order by 1, 2
+"""
+_EVENTS = "select sum(hash(name, start_ns, duration_ns)) from events where source_id = ?"
+_CALLS = "select sum(fingerprint) from _store.fingerprints where source_id = ?"
+
+
 def date_by_copy(connection: Connection, source_id: int, path: str, date: datetime, dated_by: str) -> bool:
     """Give a source the path and date of a copy of its file, if that is earlier. A path never outranks an option."""
     ids = {"id": source_id, "date": date}

@@ -23,7 +23,8 @@ def replace_rows(connection: Connection, source_id: int, row: Mapping[str, Any],
         this,
     )
     connection.execute(
-        f"create or replace temp table old_sightings as select s.*, c.seen_in is not null as is_counted, {labels} "
+        f"create or replace temp table old_sightings as select s.*, c.seen_in is not null as is_counted, {labels}, "
+        f"excluded = '{FUTURE}' as is_future "
         "from _store.sightings s left join _store.counted_sightings c using (seen_in, position) where seen_in = $id",
         this,
     )
@@ -75,7 +76,8 @@ def _restore_measurements(connection: Connection, source_id: int) -> None:
     )
     connection.execute(
         "merge into _store.measurements m using restored old on m.source_id = $id and m.position = old.position "
-        f"when matched and is_counted then update set {_OLD_LABELS} when matched then delete",
+        f"when matched and is_counted then update set {_OLD_LABELS}, "
+        f"excluded = coalesce(m.excluded, if(is_future, '{FUTURE}', null)) when matched then delete",
         this,
     )
 

@@ -26,6 +26,12 @@ with new as materialized (
 ), sizes as materialized (
     select seen_in, sweep, count(*) as size from _store.sightings
     where seen_in in (select source_id from shared union select other_id from shared) group by all
+), begun as (  -- A log of format 1 is stored as one sweep, and may end within a sweep of the log that it grew into.
+    select new.seen_in as source_id, old.seen_in as other_id
+    from _store.sightings new join _store.sightings old using (position, fingerprint)
+    join sizes on sizes.seen_in = old.seen_in and sizes.sweep = old.sweep
+    where new.seen_in between $first and $last and new.sweep > 0 and old.sweep = 0
+    group by all having count(*) = max(size)
 )
 select s.source_id, other_id, list(distinct s.sweep), list(distinct other_sweep)
 from shared s
@@ -37,7 +43,7 @@ where case when a.kind = 'op_table' and b.kind = 'op_table'
     then 2 * shared > least(ours.size, theirs.size) and (a.path = b.path or not coalesce(
         a.cluster <> b.cluster or a.framework <> b.framework or (is_of_format_1 and a.version <> b.version), false
     ))
-    else shared >= least(ours.size, theirs.size) end
+    else shared >= least(ours.size, theirs.size) or (s.source_id, other_id) in (from begun) end
 group by all
 order by s.source_id, sum(shared) desc, other_id desc
 """

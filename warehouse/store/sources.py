@@ -61,7 +61,8 @@ def forgotten_digests(connection: Connection) -> set[str]:
 def next_id(connection: Connection) -> int:
     """An id that no source has had."""
     [(last,)] = connection.execute(
-        "select greatest(0, (select max(source_id) from _store.sources), (select max(former_id) from _store.forgotten))"
+        "select greatest(0, (select max(source_id) from _store.sources), (select max(former_id) from _store.forgotten),"
+        " (select max(seen_in) from _store.sightings))"
     ).fetchall()
     return int(last) + 1
 

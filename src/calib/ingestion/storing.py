@@ -105,10 +105,25 @@ def store_batch(
             named.add(present[digest].source_id)
     if rows:
         sources.add(connection, rows, tables)
+    if any(row["kind"] == "pytorch_trace" for row in rows):
+        landings = _traces_once(connection, landings, first_id)
     landings = [each and _dated(connection, file, each) for (file, _), each in zip(batch, landings, strict=True)]
     if any(row["kind"] == "run_table" for row in rows):
         copies.continue_run_tables(connection, first_id)
     return _counted_once(connection, landings, first_id, first_id + len(rows) - 1, named) if rows else landings
+
+
+def _traces_once(connection: Connection, landings: list[Landing | None], first_id: int) -> list[Landing | None]:
+    if not (copied := copies.traces_saved_again(connection, first_id)):
+        return landings
+    sources.discard(connection, list(copied))
+    stored = sources.by_digest(connection, list(copied.values()))
+    moved = {source_id: _held_by(stored[digest]) for source_id, digest in copied.items()}
+    return [moved.get(each.source.source_id, each) if each and each.source else each for each in landings]
+
+
+def _held_by(source: StoredSource) -> Landing:
+    return Landing(source.digest, source, message=f"its measurements are stored already, in {source.path}.")
 
 
 def _dated(connection: Connection, file: Pending, landing: Landing) -> Landing:
@@ -150,8 +165,7 @@ def _counted_once(
         if source_id in idle and overlap.holder is None:
             return Landing(overlap.forgotten_self or landing.digest)
         if holder_id := overlap.holder if source_id in idle else heirs.get(source_id):
-            holder = holders[holder_id]
-            return Landing(holder.digest, holder, message=f"its measurements are stored already, in {holder.path}.")
+            return _held_by(holders[holder_id])
         if not landing.is_new:
             return landing
         warning = warnings.get(source_id)
