@@ -237,6 +237,6 @@ def test_sources_that_disagree_are_named_and_once_labelled_apart_their_labels_ar
 
 
 def test_a_mixture_of_unknown_experts_is_neither_fitted_nor_forecast_as_a_dense_model():
-    table = timed(UNSEEN).with_columns(n_params=47 * 10**9)
-    assert "mixture of experts" in predict(table.with_columns(n_active_params=pl.lit("13e9")))["basis"].item()
-    assert learn_corrections(table.with_columns(n_active_params=13e9), None, CATALOGUE).corrections == []
+    table = timed(UNSEEN).with_columns(n_params=47 * 10**7)
+    assert "mixture of experts" in predict(table.with_columns(n_active_params=pl.lit("13e7")))["basis"].item()
+    assert learn_corrections(table.with_columns(n_active_params=13e7), None, CATALOGUE).corrections == []

@@ -109,6 +109,12 @@ def test_deepseeks_config_is_its_preset():
     assert read_config(json.dumps(DEEPSEEK_V3)) == PRESETS["deepseek-v3"]
 
 
+def test_ernies_names_for_shared_experts_and_dense_layers_are_read():
+    keys = {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 1536, "moe_num_shared_experts": 2}
+    shape = read_config(json.dumps(LLAMA | keys | {"moe_layer_start_index": 1}))
+    assert (shape.d_ff_shared, shape.n_dense_layers) == (3072, 1)
+
+
 def test_a_preset_is_found_whatever_its_spelling():
     assert find_preset("Llama 3.1 8B") is find_preset("llama3_8b") is PRESETS["llama-3-8b"]
 
@@ -118,6 +124,7 @@ def test_a_preset_is_found_whatever_its_spelling():
     [
         (LLAMA, 8_030_261_248),
         ({"model_type": "llava", "text_config": LLAMA}, 8_030_261_248),
+        (LLAMA | {"attn_type_list": [1] * 32}, 8_030_261_248),
         (GEMMA_7B, 8_537_680_896),
         (GPT2, pytest.approx(124.4e6, rel=0.01)),
         (FALCON_7B, pytest.approx(6.92e9, rel=0.001)),
@@ -141,6 +148,10 @@ def test_mixtral_has_its_published_total_and_active_parameters():
         ('{"model_type": "other", "hidden_size": 8}', "no num_attention_heads"),
         (json.dumps(LLAMA | {"mamba_d_state": 16}), "mamba_d_state means state-space"),
         (json.dumps(LLAMA | {"layer_types": ["linear_attention", "full_attention"]}), "linear_attention means"),
+        (json.dumps(LLAMA | {"model_type": "xlstm"}), "xlstm means"),
+        (json.dumps(LLAMA | {"attn_type_list": [0, 1] * 16}), "attn_type_list means"),
+        (json.dumps(LLAMA | {"block_configs": [{"ffn": {"ffn_mult": 2.6}}]}), "a shape of its own"),
+        (json.dumps(DEEPSEEK_V3 | {"expert_ffn_hidden_size": 512}), "expert_ffn_hidden_size seems to size"),
         (json.dumps(LLAMA | {"is_encoder_decoder": True}), "not a decoder-only"),
         (json.dumps(LLAMA | {"moe_num_primary_experts": 32}), "suggests a mixture of experts"),
         (json.dumps(LLAMA | {"intermediate_size": [1, 2]}), "intermediate_size is"),

@@ -30,6 +30,9 @@ REFUSED = [
     (EXPERTS | {"ep": 2}, "ep 2 doesn't divide the 1 GPUs of a stage"),
     (EXPERTS | {"n_gpus": 3, "global_batch": 3, "ep": 3}, "ep 3 doesn't divide the 16 experts"),
     (EXPERTS | {"routing": "random"}, "routing is 'random'"),
+    ({"n_params": 8 * 64 * 2 * 1024 * 4096}, "far more than a dense model of this shape"),  # 64 experts
+    ({"n_gpus": 16, "tp": 4, "cp": 4, "cp_comm": "a2a"}, "tp 4 × cp 4 doesn't divide the 8"),
+    ({"n_gpus": 16, "global_batch": 16, "sharding": "hsdp", "fsdp_group": 7}, "fsdp_group 7 doesn't divide the 16"),
     ({"n_window_layers": 2}, "needs a window"),
     ({"n_mamba_layers": 4}, "n_mamba_layers means state-space"),
     ({"extra": '{"mamba_d_state":16}'}, "mamba_d_state means"),
@@ -84,6 +87,10 @@ def test_a_frame_of_text_is_typed_or_refused():
         ({"precision": "NVFP4"}, {"precision": "fp4", "precision_recipe": "nvfp4"}),
         ({"precision_recipe": "mxfp8"}, {"precision": "fp8"}),
         ({"n_gpus": 32, "tp": 2, "global_batch": 16, "sharding": "HSDP"}, {"fsdp_group": 4}),
+        ({"gpu": "gb200", "n_gpus": 2048, "global_batch": 2048, "sharding": "HSDP"}, {"fsdp_group": 64}),
+        ({"n_gpus": 20, "global_batch": 20, "sharding": "HSDP"}, {"fsdp_group": 5}),
+        ({"n_gpus": 4, "global_batch": 4, "sharding": "HSDP"}, {"fsdp_group": 4}),
+        ({"n_params": 8 * 12 * 1024**2 + 2 * 256_000 * 1024, "vocab_size": None}, {"refusal": None}),
     ],
 )
 def test_what_a_row_leaves_out_follows_from_the_rest(given, derived):
@@ -95,6 +102,10 @@ def test_the_basis_names_what_was_assumed_and_only_that():
     assert "mlp=gelu" in basis
     assert "precision" not in basis
     assert "network" not in basis
+
+
+def test_a_group_that_shards_nothing_is_named():
+    assert "no effect of fsdp_group" in predict(runs({"n_gpus": 4, "global_batch": 4, "fsdp_group": 2}))["basis"].item()
 
 
 def test_each_bottleneck_is_named():

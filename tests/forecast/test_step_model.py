@@ -146,6 +146,11 @@ def test_context_parallelism_gathers_the_keys_once_forward_and_twice_backward_or
     assert part("cp_exchange", **layout) == pytest.approx(0.2 * 8 * 3 * keys / 1e11, rel=1e-3)
 
 
+def test_ranks_that_share_a_head_of_keys_each_send_all_of_it():
+    layout = {"n_gpus": 8, "tp": 4, "cp": 2, "n_kv_heads": 2, "cp_comm": "all_gather"}
+    assert part("cp_exchange", **layout) == pytest.approx(8 * 3 * (2 * T * 2 * 128) / 1e11)
+
+
 def test_a_ring_between_nodes_has_one_port_and_hides_no_more_than_attention_lasts():
     hop = 2 * T * 2 * D * 15 / 16 / 0.8e7 + 10e-6
     layout = {"n_gpus": 16, "cp": 16, "network_gbit_per_gpu": 0.08}

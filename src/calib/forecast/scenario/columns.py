@@ -67,7 +67,7 @@ EXPERTS_UNKNOWN = "a mixture of experts needs n_experts, experts_per_token and d
 # In a column's name or a config's key: layers that the step model has no form for.
 OTHER_LAYERS = (
     r"mamba|(?:^|_)ssm_|linear_attention|linear_attn|^linear_num_|recurrent|^conv$|conv_l_cache|hybrid_override"
-    r"|^index_topk|sparse_attention"
+    r"|^index_topk|sparse_attention|rwkv|xlstm|retnet|delta_?net|hyena"
 )
 NOT_MODELLED = "state-space, recurrent, linear- or sparse-attention layers, which aren't modelled"
 
@@ -89,6 +89,7 @@ def bare(text: pl.Expr) -> pl.Expr:
 
 
 MODEL_PARALLEL = col("tp") * col("pp") * col("cp")
+DATA_RANKS = col("dp") * col("cp")  # that hold the same weights
 REPLICA_BATCH = ceil_div(col("global_batch"), col("dp"))
 ZERO_SHARDING = col("zero_stage").replace_strict(ZERO_STAGES, default=None, return_dtype=TEXT)
 ROUTED = col("n_experts") > 0

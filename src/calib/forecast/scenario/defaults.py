@@ -8,6 +8,7 @@ import polars as pl
 
 from calib.forecast.scenario.columns import (
     CHOICES,
+    DATA_RANKS,
     MODEL_PARALLEL,
     NOT_MODELLED,
     PLAN_COLUMNS,
@@ -32,6 +33,7 @@ DEFAULT_MLP_WIDTHS = 4  # d_ff over d_model
 LAST_200_GBIT_YEAR = 2021  # a DGX A100 has 200 Gb/s for each GPU, and a DGX H100 400
 FIRST_OVERLAP_YEAR = 2022  # Transformer Engine, and with it overlapped traffic, came with the H100
 OLD_NETWORK_GBIT, NEW_NETWORK_GBIT = 200.0, 400.0
+LARGEST_SHARD_GROUP = 1024  # that is taken by default
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -49,14 +51,13 @@ def _chosen(name: str) -> pl.Expr:
 
 def _in_one_domain() -> pl.Expr:
     """The most data-parallel ranks that one NVLink domain holds, if they are to form equal groups."""
-    room = (col("nvlink_domain") // col("tp")).clip(1, _DATA_RANKS)
-    return (_DATA_RANKS // ceil_div(_DATA_RANKS, room)).clip(lower_bound=1)
+    room = pl.when(_HYBRID).then(col("nvlink_domain") // col("tp")).clip(1, LARGEST_SHARD_GROUP)
+    return room - (DATA_RANKS % pl.int_ranges(room, 0, -1)).list.arg_min()
 
 
 _STATED_MICRO_BATCH = pl.coalesce("micro_batch", ceil_div(REPLICA_BATCH, col("grad_accum")))
 _INTERLEAVED = bare(col("pp_schedule")).str.contains("interleaved").fill_null(False)
 _MODELLED_SCHEDULES = ("1f1b", "interleaved", "interleaved1f1b")
-_DATA_RANKS = col("dp") * col("cp")
 _HYBRID = col("sharding") == "hybrid_shard"
 
 
@@ -102,7 +103,7 @@ _DEFAULTS: tuple[dict[str, tuple[pl.Expr, bool]], ...] = (
         "nvlink_domain": (pl.max_horizontal("usual_domain", "gpus_per_node"), True),
         "dp_overlap": (col("usually_overlaps"), True),
     },
-    {"fsdp_group": (pl.when(_HYBRID).then(_in_one_domain()).otherwise(_DATA_RANKS), True)},
+    {"fsdp_group": (pl.when(_HYBRID).then(_in_one_domain()).otherwise(DATA_RANKS), True)},
 )
 _MATTERS_IF = {
     "gpus_per_node": col("n_gpus") > 1,
@@ -114,7 +115,7 @@ _MATTERS_IF = {
     "n_window_layers": col("window") > 0,
     "cp_comm": col("cp") > 1,
     "tp_overlap": col("tp") > 1,
-    "dp_overlap": (_DATA_RANKS > 1) & ~col("sharding").is_in(["shard_grad_op", "full_shard"]),
+    "dp_overlap": (DATA_RANKS > 1) & ~col("sharding").is_in(["shard_grad_op", "full_shard"]),
     "fsdp_group": _HYBRID,
 }
 
@@ -193,6 +194,8 @@ def _steps() -> list[list[pl.Expr]]:
     # Megatron logs its defaults for these in a dense run too.
     sized = pl.sum_horizontal("experts_per_token", "d_ff_expert", "d_ff_shared") > 0
     dense = pl.when(~ROUTED & sized).then(pl.lit("a dense model, since n_experts is not given"))
+    unsharded = (col("sharding") == "none") & (col("fsdp_group") < DATA_RANKS)
+    no_group = pl.when(unsharded).then(pl.lit("no effect of fsdp_group without sharding"))
     unmodelled_layers = pl.format(f"{{}} means {NOT_MODELLED}", "other_layers")
     modules = col("recompute_modules").str.to_lowercase()
     others = modules.str.replace_all(r"\b(?:moe|mlp|core_attn)\b", "").str.strip_chars(" ,;+[]'\"")
@@ -220,7 +223,7 @@ def _steps() -> list[list[pl.Expr]]:
         [
             micro_batches.alias("micro_batches"),
             pl.when(too_few | (col("pp") == 1)).then(1).otherwise("pp_interleave").alias("pp_interleave"),
-            _assuming(remark, stand_in, untimed, dense),
+            _assuming(remark, stand_in, untimed, dense, no_group),
             pl.coalesce("fault", first_reason(contradictions())),
         ],
         [pl.coalesce(unmodelled_layers, "fault", first_reason(gaps())).alias("refusal")],

@@ -31,12 +31,22 @@ _NAMES = {
         "moe_topk",
         "moe_k",
     ),
-    "expert_d_ff": ("moe_intermediate_size",),
-    "shared_experts": ("n_shared_experts", "num_shared_experts"),
-    "shared_d_ff": ("shared_expert_intermediate_size", "shared_intermediate_size"),
-    "dense_layers": ("first_k_dense_replace", "num_dense_layers"),
+    "expert_d_ff": ("moe_intermediate_size", "moe_ffn_hidden_size"),
+    "shared_experts": ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"),
+    "shared_d_ff": (
+        "shared_expert_intermediate_size",
+        "shared_intermediate_size",
+        "moe_shared_expert_intermediate_size",
+    ),
+    "dense_layers": ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"),
     "dense_d_ff": ("intermediate_size_mlp",),
-    "routed_every": ("interleave_moe_layer_step", "expert_layer_period", "decoder_sparse_step", "moe_layer_freq"),
+    "routed_every": (
+        "interleave_moe_layer_step",
+        "expert_layer_period",
+        "decoder_sparse_step",
+        "moe_layer_freq",
+        "moe_layer_interval",
+    ),
     **{name: (name,) for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")},
     "n_mtp_layers": ("num_nextn_predict_layers", "mtp_num_hidden_layers"),
     "window": ("sliding_window", "attention_chunk_size", "sliding_window_size"),
@@ -66,6 +76,7 @@ _UNTIED_FAMILIES = (
 )
 _SHARED_EXPERT_FAMILIES = ("llama4",)  # whose configs don't mention their one shared expert
 _EXPERT_COUNT = re.compile(r"(?:^|_)n(?:um)?_(?:\w+_)?experts$")
+_EXPERT_SIZE = re.compile(r"(?:expert|moe)\w*_(?:hidden_size|intermediate_size|dim)$|(?:^|_)n(?:um)?_shared_experts?$")
 _FULL_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3_text": 6, "llama4": 4, "llama4_text": 4}  # where a config doesn't say
 _NOT_DECODERS = ("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra", "deberta-v2", "modernbert", "vit")
 
@@ -149,15 +160,24 @@ def _windowed_layers(config: Mapping[str, Any], n_layers: int) -> int:
 
 def _check_layers(config: Mapping[str, Any]) -> None:
     words = (str(config.get("model_type")), *_layer_kinds(config), *(key for key, value in config.items() if value))
-    if sign := next((word for word in words if re.search(OTHER_LAYERS, word.lower())), None):
+    sign = next((word for word in words if re.search(OTHER_LAYERS, word.lower())), None)
+    if isinstance(kinds := config.get("attn_type_list"), list) and 0 in kinds:  # MiniMax's lightning attention
+        sign = "a 0 in attn_type_list"
+    if sign:
         raise InputError(f"{sign} means {NOT_MODELLED}. Give n_params in [model] for the 6·N·D figures.")
+    if config.get("block_configs"):
+        raise InputError("block_configs gives each layer a shape of its own. Give a mean layer in [model] instead.")
 
 
 def _check_experts(config: Mapping[str, Any]) -> None:
-    """Experts under an unknown key must not pass for a dense model."""
+    """Experts under an unknown key must not pass for a dense model, nor for experts of another size."""
     counts = (name for name, value in config.items() if _EXPERT_COUNT.search(name) and value not in (None, 0, 1))
     if _size(config, "experts") is None and (name := next(counts, None)):
         raise InputError(f"{name} suggests a mixture of experts. Give the shape in [model] instead.")
+    known = {name for names in _NAMES.values() for name in names}
+    sizes = (name for name, value in config.items() if value and name not in known and _EXPERT_SIZE.search(name))
+    if _size(config, "experts") and (name := next(sizes, None)):
+        raise InputError(f"{name} seems to size the experts, but is not a known key. Give the shape in [model].")
 
 
 def _experts(config: Mapping[str, Any], dense: Architecture) -> Architecture:

@@ -8,6 +8,7 @@ from calib.forecast.scenario.columns import (
     CHOICES,
     COUNTS,
     COUNTS_FROM_ZERO,
+    DATA_RANKS,
     EXPERTS_UNKNOWN,
     LARGEST_COUNT,
     MODEL_PARALLEL,
@@ -19,12 +20,17 @@ from calib.forecast.scenario.columns import (
     ZERO_STAGES,
     bare,
 )
-from calib.warehouse.columns import TEXT
+from calib.warehouse.columns import REAL, TEXT
 
 col = pl.col
 
 _NEEDED = ("n_layers", "d_model", "n_heads", "seq_len", "n_gpus", "global_batch")
 _OTHER_MODELS = r"[mjbz]amba|rwkv|nemotronh|nemotron3(?:nano|super|ultra)|qwen3next|falconh1|kimilinear|deepseekv4"
+# A generous count for a dense model: no grouped keys, a gated MLP, and the largest vocabulary in use, untied.
+_WIDTH = pl.max_horizontal(col("d_model"), col("n_heads") * col("head_dim")).cast(REAL)
+_DENSE_PARAMS = col("d_model") * (
+    col("n_layers") * (4 * _WIDTH + 3 * col("d_ff")) + 2 * col("vocab_size").clip(lower_bound=2**18)
+)
 _CHECKED_IF = {"routing": ROUTED, "dispatcher": ROUTED, "cp_comm": col("cp") > 1}
 
 
@@ -36,6 +42,10 @@ def gaps() -> list[tuple[pl.Expr, pl.Expr]]:
         (
             ~ROUTED & (col("n_active_params") < col("n_params")),
             pl.lit(f"n_active_params is below n_params, and {EXPERTS_UNKNOWN}"),
+        ),
+        (
+            ~ROUTED & (col("n_params") > 2 * _DENSE_PARAMS),
+            pl.lit(f"n_params is far more than a dense model of this shape has, and {EXPERTS_UNKNOWN}"),
         ),
         (col("device").is_null(), pl.lit("no gpu is named: add that column, or --set gpu=NAME")),
         (lacking != "", pl.format("no {}: add the column, or use --map or --set", lacking)),
@@ -77,6 +87,10 @@ def contradictions() -> list[tuple[pl.Expr, pl.Expr]]:
         (col("pp") > col("n_layers"), pl.format("pp {} is more than the {} layers", "pp", "n_layers")),
         (col("cp") > col("seq_len"), pl.format("cp {} is more than seq_len {}", "cp", "seq_len")),
         (
+            (col("cp_comm") == "a2a") & (col("n_heads") % (col("tp") * col("cp")) != 0),
+            pl.format("cp_comm a2a shares out heads, but tp {} × cp {} doesn't divide the {}", "tp", "cp", "n_heads"),
+        ),
+        (
             col("micro_batch") > REPLICA_BATCH,
             pl.format("dp {} × micro_batch {} is more than global_batch {}", "dp", "micro_batch", "global_batch"),
         ),
@@ -93,6 +107,10 @@ def contradictions() -> list[tuple[pl.Expr, pl.Expr]]:
         (
             col("fsdp_group") > col("n_gpus"),
             pl.format("fsdp_group {} is more than the {} GPUs", "fsdp_group", "n_gpus"),
+        ),
+        (
+            (col("sharding") != "none") & (col("fsdp_group") < DATA_RANKS) & (DATA_RANKS % col("fsdp_group") != 0),
+            pl.format("fsdp_group {} doesn't divide the {} ranks of dp × cp", "fsdp_group", DATA_RANKS),
         ),
         *_expert_contradictions(),
     ]

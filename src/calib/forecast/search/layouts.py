@@ -13,7 +13,7 @@ from calib.forecast.report.batch_split import Staircase, staircase
 from calib.forecast.report.footprint import job_state_gib
 from calib.forecast.report.job_step import lines_of
 from calib.forecast.report.warnings import stages_are_even
-from calib.forecast.scenario.columns import SETTLED_BY, ceil_div
+from calib.forecast.scenario.columns import DATA_RANKS, SETTLED_BY, ceil_div
 from calib.forecast.scenario.defaults import resolve_plans
 from calib.forecast.scenario.job import Job, ResolvedIsland
 from calib.forecast.step.config_arrays import PlanArrays
@@ -93,9 +93,7 @@ def _candidates(job: Job, pool: ResolvedIsland, sizes: Sequence[int], batch: int
     )
     plans = resolve_plans(rows.join(pool.run.drop(rows.columns), how="cross", maintain_order="left"), job.catalogue)
     # In one NVLink domain, hybrid sharding is full sharding.
-    is_new = (
-        (col("sharding") != "hybrid_shard") | (col("fsdp_group") < col("dp") * col("cp")) | ("sharding" not in choices)
-    )
+    is_new = (col("sharding") != "hybrid_shard") | (col("fsdp_group") < DATA_RANKS) | ("sharding" not in choices)
     return plans.filter(is_new)
 
 

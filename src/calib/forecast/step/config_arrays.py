@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from calib.forecast.scenario.columns import BLOCK_RECIPES
+from calib.forecast.scenario.columns import BLOCK_RECIPES, DATA_RANKS
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -20,7 +20,7 @@ ELEMENT_BYTES = pl.when(col("precision").is_in(["fp32", "tf32"])).then(4).otherw
 FSDP = col("sharding").is_in(["shard_grad_op", "full_shard", "hybrid_shard"])
 SHARDS_WEIGHTS = col("sharding").is_in(["full_shard", "hybrid_shard"])
 # The ranks that one copy of the state is sharded over. Experts are split by ep if it is above 1, and else by tp.
-SHARD_RANKS = col("fsdp_group").clip(upper_bound=col("dp") * col("cp"))
+SHARD_RANKS = col("fsdp_group").clip(upper_bound=DATA_RANKS)
 EXPERT_SPLIT = pl.when(col("ep") > 1).then("ep").otherwise("tp")
 EXPERT_SHARD_RANKS = (SHARD_RANKS * col("tp") // EXPERT_SPLIT).clip(lower_bound=1)
 
@@ -29,7 +29,15 @@ def _recomputes(module: str) -> pl.Expr:
     return col("recompute_modules").str.contains(rf"(?i)\b{module}\b").fill_null(False) | (col("recompute") == "full")
 
 
+RECOMPUTED = {
+    "recomputes_mlp": _recomputes("mlp"),
+    "recomputes_experts": _recomputes("moe"),
+    "recomputes_attention": _recomputes("core_attn")
+    | ((col("recompute") == "selective") & col("recompute_modules").is_null()),
+    "recomputes_all": col("recompute") == "full",
+}
 _DERIVED = {
+    **RECOMPUTED,
     "gated": col("mlp") == "swiglu",
     "unfused": col("attention_kernel") == "unfused",
     "fp8": col("precision") == "fp8",
@@ -43,12 +51,7 @@ _DERIVED = {
     "shard_ranks": SHARD_RANKS,
     "expert_split": EXPERT_SPLIT,
     "expert_shard_ranks": EXPERT_SHARD_RANKS,
-    "recomputes_mlp": _recomputes("mlp"),
-    "recomputes_experts": _recomputes("moe"),
     "element_bytes": ELEMENT_BYTES,
-    "recomputes_attention": _recomputes("core_attn")
-    | ((col("recompute") == "selective") & col("recompute_modules").is_null()),
-    "recomputes_all": col("recompute") == "full",
     "shards_optimizer": col("sharding") != "none",
     "fsdp": FSDP,
     "shards_weights": SHARDS_WEIGHTS,
@@ -143,11 +146,6 @@ class PlanArrays:
         return np.ceil(self.micro_batch * self.seq_len / self.cp)
 
     @property
-    def data_ranks(self) -> Floats:
-        """The ranks that hold the same weights."""
-        return self.dp * self.cp
-
-    @property
     def rank_vocabulary(self) -> Floats:
         """One rank's share of the vocabulary, padded."""
         return np.ceil(self.vocab_size / self.tp / VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
@@ -240,6 +238,11 @@ class PlanArrays:
     def key_width(self) -> Floats:
         """The widths of a token's keys and values."""
         return np.where(self.kv_lora_rank > 0, self.n_heads, self.n_kv_heads) * (self.qk_head_dim + self.v_head_dim)
+
+    @property
+    def rank_kv_heads(self) -> Floats:
+        """One rank's heads of keys and values. If there are fewer than tp, each rank needs a whole one."""
+        return np.ceil(self.key_width / (self.qk_head_dim + self.v_head_dim) / self.tp)
 
     @property
     def embedding_params(self) -> Floats:

@@ -206,8 +206,7 @@ class _Step:
     def _attention(self) -> tuple[Cost, Cost]:
         plans, costs = self.plans, self.costs
         heads, length, size = plans.n_heads / plans.tp, plans.seq_len, plans.head_dim
-        kv_heads = np.ceil(plans.key_width / (2 * size) / plans.tp)
-        shape = {"heads": heads, "kv_heads": kv_heads, "seq_q": length, "seq_kv": length, "head_dim": size}
+        shape = {"heads": heads, "kv_heads": plans.rank_kv_heads, "seq_q": length, "seq_kv": length, "head_dim": size}
         windowed = (plans.window < length) * plans.n_window_layers / plans.all_layers
 
         def fused(op: str) -> Cost:
@@ -234,10 +233,10 @@ class _Step:
     def _context_exchange(self) -> Transfer:
         """Either all keys and values go round, or queries, keys, values and output change hands."""
         plans, by_heads = self.plans, self.plans.cp_all_to_all
-        unit_bytes = plans.element_bytes * plans.tokens / plans.tp
-        keys = ~by_heads * unit_bytes * plans.key_width * plans.cp
+        head_bytes = plans.element_bytes * plans.tokens * (plans.qk_head_dim + plans.v_head_dim)
+        keys = ~by_heads * head_bytes * plans.rank_kv_heads * plans.cp
         ring = self.fabric.ring("all_gather", keys, plans.cp, plans.tp, one_port=plans.cp_ring)
-        everything = by_heads * unit_bytes * (plans.key_width + plans.attention_width)
+        everything = by_heads * head_bytes * (plans.rank_kv_heads + plans.n_heads / plans.tp)
         return ring + self.fabric.all_to_all(everything, plans.cp, plans.tp)
 
     def _token_exchange(self) -> Transfer:
