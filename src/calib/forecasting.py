@@ -73,7 +73,9 @@ def forecast(
     for warning in report.warnings:
         log.warning("%s", warning)
     if report.why_no_step and not any(report.why_no_step in warning for warning in report.warnings):
-        log.info("The step is not modelled: %s.", report.why_no_step)
+        # A scenario may leave the step out on purpose. One that describes it in full expects it.
+        level = logging.INFO if job.why_no_step() else logging.WARNING
+        log.log(level, "The step is not modelled: %s.", report.why_no_step)
     return report.figures
 
 

@@ -1,6 +1,9 @@
+import logging
+
 import numpy as np
 import pytest
 
+import calib
 from calib.forecast.report.sweep import sweep_batch
 from calib.forecast.step.memory import activations_gib
 from tests.forecast.builders import SCENARIO, figures, job_of, learnt_from, plans, report_of, runs, timed
@@ -276,3 +279,30 @@ def test_a_mixture_of_experts_has_a_wider_interval_and_says_what_its_routing_ass
     widths = [figures(each, column="high")["step_time_s"] / figures(each)["step_time_s"] for each in (dense, routed)]
     assert widths[0] < widths[1]
     assert "force the routing to balance" in figures(routed, column="basis")["step_time_s"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "modules", "params"),
+    [
+        ("mixtral-8x7b", "moe", 32 * 2 * 3 * 4096 * 14336),
+        ("mixtral-8x7b", "mlp", 0),
+        ("llama-3-8b", "mlp", 32 * 3 * 4096 * 14336),
+    ],
+)
+def test_hfu_counts_the_modules_that_are_recomputed(preset, modules, params):
+    recomputing = f"[training]\nrecompute = 'selective'\nrecompute_modules = '{modules}'"
+    found = figures(report_of(SCENARIO.replace("llama-3.2-1b", preset).replace("[training]", recomputing)))
+    assert found["hfu"] - found["mfu"] == pytest.approx(2 * params * found["tokens_per_s_per_gpu"] / 989e12)
+
+
+def test_a_long_contexts_mfu_is_also_given_with_causal_attention_halved():
+    report = report_of(SCENARIO.replace("seq_len = 2048", "seq_len = 65536"))
+    halved = (6 * 1_235_814_400 + 6 * 16 * 2048 * 65536) * figures(report)["tokens_per_s_per_gpu"] / 989e12
+    assert f"{halved:.2f} if causal" in figures(report, column="basis")["mfu"]
+
+
+def test_a_step_that_the_gpu_cannot_run_is_a_warning(tmp_path, caplog):
+    (path := tmp_path / "fp4.toml").write_text(SCENARIO.replace("[training]", "[training]\nprecision = 'fp4'"))
+    with caplog.at_level(logging.WARNING, "calib"):
+        calib.open(tmp_path / "none.duckdb").forecast(path)
+    assert "has no fp4 arithmetic" in caplog.text

@@ -108,6 +108,14 @@ class Architecture:
         experts = (self._routed_layers + (self.n_mtp_layers or 0)) * (self.n_experts or 0)
         return experts * self._mlp_params(self.d_ff_expert) / (self.n_params + self.mtp_params)
 
+    @property
+    def active_mlp_params(self) -> tuple[int, int]:
+        """The weights that a token meets in dense MLPs, and in experts, with those of the MTP layers."""
+        layers = self.n_layers + (self.n_mtp_layers or 0)
+        dense = layers if not self.n_experts else self.n_dense_layers or 0
+        experts = (self.experts_per_token or 0) * (self.d_ff_expert or 0) + (self.d_ff_shared or 0)
+        return dense * self._mlp_params(self.d_ff), (layers - dense) * self._mlp_params(experts)
+
     def score_products(self, seq_len: int) -> int:
         """A token's multiplications in attention's two products, with no causal halving."""
         windowed = (self.n_window_layers or 0) if self.window else 0

@@ -100,7 +100,7 @@ class Forecast:
         evidence = [
             f"{source}; {self.correction.in_full}"
             if np.isnan(runs)
-            else f"the latest {'run' if runs == 1 else f'{runs:.0f} runs'} of this configuration; parts from {source}"
+            else f"the latest {'run' if runs == 1 else f'{runs:.0f} runs'} of this configuration, split among {source}"
             for source, runs in zip(self.sources(), self._repeats[1], strict=True)
         ]
         remarks = pl.format("assumed {}", "assumed"), pl.when(pl.col("n_experts") > 0).then(pl.lit(BALANCED))

@@ -29,7 +29,7 @@ from calib.forecast.step import diloco
 from calib.warehouse.errors import InputError
 
 STALL_WORTH_A_WARNING = 0.01  # of the stride
-AT_PEAK = "a lower bound at 100% MFU, which no run reaches: real ones take 2 to 5 times as long"
+AT_PEAK = "a lower bound at 100% MFU, which no run reaches: real ones take 2 to 5 times as long, or more"
 
 
 @dataclass(frozen=True, slots=True)

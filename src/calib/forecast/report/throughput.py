@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from calib.forecast.report.job_step import IslandStep, JobStep, exchange_s
 from calib.forecast.report.metrics import SECONDS_PER_HOUR, Evidence, Figure, Finding, weakest
 from calib.forecast.report.reliability import overhead
-from calib.forecast.scenario.job import PASSES, Job, ResolvedIsland
+from calib.forecast.scenario.job import FLOPS_PER_PARAM, PASSES, Job, ResolvedIsland
 from calib.forecast.step import diloco
+from calib.forecast.step.config_arrays import RECOMPUTED
 
 BEST_PLAUSIBLE_MFU = 0.75  # above any published run of a dense transformer in 16 bits
 LEAST_PLAUSIBLE_MFU = 0.01
+LONG_CONTEXT_SHARE = 0.25  # of the FLOPs in attention, above which the two ways to count MFU are far apart
 BILLING = "whole nodes × price × wall_clock_h"
 
 
@@ -77,10 +79,12 @@ def modelled_throughput(step: JobStep, batch_tokens: float) -> Throughput:
 
 def _recomputed_flops(job: Job, site: ResolvedIsland) -> float:
     """A token's FLOPs that are done twice."""
-    recompute = job.plan(site.run)["recompute"].item()
-    return {"none": 0.0, "selective": job.attention_flops_per_token, "full": job.flops_per_token or 0}[
-        recompute
-    ] / PASSES
+    again = job.plan(site.run).select(**RECOMPUTED).row(0, named=True)
+    if again["recomputes_all"]:
+        return (job.flops_per_token or 0) / PASSES
+    mlps, experts = job.architecture.active_mlp_params if job.architecture else (0, 0)
+    params = again["recomputes_mlp"] * mlps + again["recomputes_experts"] * experts
+    return float(FLOPS_PER_PARAM * params + again["recomputes_attention"] * job.attention_flops_per_token) / PASSES
 
 
 def throughput_figures(
@@ -97,9 +101,10 @@ def throughput_figures(
     peak, flops = job.peak_flops(sites), job.flops_per_token
     if peak and flops:
         again = speed.tokens_per_s * sum(share * _recomputed_flops(job, site) for site, share in shares)
-        yield speed.figure(
-            "mfu", rate * flops / peak, "fraction", f"training FLOPs / dense {job.precision} peak", island
-        )
+        mfu, basis = rate * flops / peak, f"training FLOPs / dense {job.precision} peak"
+        if (in_attention := job.attention_flops_per_token / flops) > LONG_CONTEXT_SHARE:
+            basis += f"; {mfu * (1 - in_attention / 2):.2f} if causal attention counts half"
+        yield speed.figure("mfu", mfu, "fraction", basis, island)
         yield speed.figure("hfu", (rate * flops + again) / peak, "fraction", "as mfu, with recomputation", island)
 
 
