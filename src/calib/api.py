@@ -143,12 +143,12 @@ class Warehouse:
         generations: bool = False,
         **only: Unpack[SeriesFilter],
     ) -> pl.DataFrame:
-        """Held-out accuracy by series, the most important first.
+        """Held-out accuracy by series: whole runs, then traced series, then benchmarks, each by their time.
 
         Args:
             calibration: An earlier calibration's id. The default is the latest.
             worst: Give each series' worst-predicted shapes instead.
-            generations: Give how well each generation's model predicts the next instead.
+            generations: Give how well each generation's model predicts later ones instead.
             only: Keep one `op`, `device`, `dtype`, `cluster` or `framework`.
 
         >>> warehouse.report(op="gemm", device="A100")["shapes"].to_list()
@@ -190,7 +190,8 @@ class Warehouse:
             map: The table's own column names, and what calib calls them.
             set: Columns to add to the table, and their value.
             decimal: The table's decimal mark, where it is ambiguous.
-            columns: `op`, `device`, `dtype`, labels and shape columns. They fill what a table lacks or leaves empty.
+            columns: `op`, `device`, `dtype`, labels, shape columns and traits. They fill what a table lacks or leaves
+                empty. `timing="kernel"` asks for a call in a real job, and `"benchmark"` for one that runs alone.
 
         >>> row = warehouse.predict(op="gemm", device="a100", dtype="bf16", m=100, n=2048, k=1024)
         >>> row["low_us"].item() < row["predicted_us"].item() < row["high_us"].item()
