@@ -211,3 +211,13 @@ def test_a_regression_between_releases_is_named_whatever_is_remarked_of_it(load)
     assert first["summary"].startswith("50.0% slower in model=a n_gpus=8 (2 → 3 s a step)")
     assert "33.3% faster in model=b" in first["summary"]
     assert (second["affected"], second["delta_us"]) == ("model=c n_gpus=8", pytest.approx(2.5e6))
+
+
+def test_an_absurd_step_time_in_an_older_warehouse_is_left_out(load):
+    table = pl.DataFrame({"version": ["1", "2", "3", "4"], "step_time_s": [2.0, 2.5, 2.6, 3.0]})
+    warehouse = load([table.with_columns(model=pl.lit("a"), gpu=pl.lit("h100"), n_gpus=8, framework=pl.lit("x"))])
+    with warehouse._context.database.writing() as connection:
+        connection.execute(
+            "update _store.runs set step_time_s = if(step_time_s = 2.5, 1e300, 1e-300) where step_time_s in (2.5, 2.6)"
+        )
+    assert warehouse.drift().select("version", "ratio").rows() == [("4", pytest.approx(1.5))]
