@@ -17,6 +17,8 @@ NOTABLE_SHARE_PCT = 1.0
 CHANGE_VERDICTS = ("drift", "local", "suspect")
 
 _IS_CHANGE = pl.col("verdict").is_in(CHANGE_VERDICTS)
+_CAUSE = pl.coalesce("cause_id", "change_id")
+_ALL_NEW = "its series and jobs are all new. A job is matched by its name, or by its device, size and kernels."
 _IS_TESTED = pl.col("method").is_not_null() & (pl.col("method") != "too few")
 
 Tone = Literal["alert", "caution", "fine", "plain"]
@@ -52,14 +54,16 @@ def urgent_first(periods: pl.DataFrame) -> pl.DataFrame:
 
 
 def changes(contents: Contents) -> pl.DataFrame:
+    """Every change. The most urgent finding is first, and the change that leads a finding precedes its others."""
+    rows = urgent_first(contents["drift"].filter(_IS_CHANGE)).with_row_index()
+    rows = rows.sort(~pl.col("gate"), (pl.col("change_id") != _CAUSE).fill_null(False), "index")
+    return rows.sort(pl.col("index").first().over(_CAUSE), maintain_order=True).drop("index")
+
+
+def leading_changes(contents: Contents) -> pl.DataFrame:
     """One row for each finding, the most urgent first. `effects` has the other changes with the same cause."""
-    rows = urgent_first(contents["drift"].filter(_IS_CHANGE))
-    cause = pl.coalesce("cause_id", "change_id")
-    is_effect = (cause != pl.col("change_id")).fill_null(False)
-    rows = rows.with_row_index().with_columns(cause=cause).sort(~pl.col("gate"), is_effect, "index")
-    fields = pl.struct("change_id", "series", "verdict", "affected", "summary")
-    findings = rows.group_by("cause").agg(pl.all().first(), effects=fields.slice(1))
-    return findings.sort("index").drop("index", "cause")
+    effects = pl.struct("series", "verdict", "affected").slice(1)
+    return changes(contents).group_by(cause=_CAUSE, maintain_order=True).agg(pl.all().first(), effects=effects)
 
 
 def headline(contents: Contents, gate_reasons: Sequence[str]) -> Finding:
@@ -82,7 +86,19 @@ def headline(contents: Contents, gate_reasons: Sequence[str]) -> Finding:
         total = latest.select(series_name()).n_unique()
         text += f" in {_week_of(latest)}, with {tested:,} of {total:,} series compared"
     text += f", and {counted(refused, 'file')} refused" if refused else ""
-    return Finding("Drift", "fine", f"{text}.{slow}")
+    return Finding("Drift", "fine", f"{text}.{slow or _doubt(latest)}")
+
+
+def _doubt(latest: pl.DataFrame) -> str:
+    """The largest slowdown that is beyond the margin but could still be chance, which "no change" must not hide."""
+    rises = latest.filter(_IS_TESTED, verdict="undecided").with_columns(
+        rise=pl.col("cost") / pl.col("baseline_cost") - 1
+    )
+    largest = rises.filter(100 * pl.col("rise") > pl.col("margin")).top_k(1, by=["rise", "series"])
+    return "".join(
+        f" But {series} is {rise:.1%} slower, which could still be chance."
+        for series, rise in largest.select("series", "rise").iter_rows()
+    )
 
 
 def _latest_week(contents: Contents) -> pl.DataFrame:
@@ -107,7 +123,9 @@ def no_evidence(contents: Contents) -> str | None:
     later = contents["sources"].filter(week > _week_of(latest), ~pl.col("kind").str.contains("table"))
     if len(later):
         last = later.select(week.max()).item()
-        return f"nothing of {last} could be compared: its files hold no new measurement that can be used."
+        is_used = contents["cost"]["period"].str.starts_with(last).any()
+        reason = _ALL_NEW if is_used else "its files hold no new measurement that can be used."
+        return f"nothing of {last} could be compared: {reason}"
     if len(latest.filter(_IS_TESTED)):
         return None
     if len(latest.filter(method="too few")):
@@ -115,7 +133,7 @@ def no_evidence(contents: Contents) -> str | None:
     elif not latest["is_first"].all():
         reason = "its files have no dates, and no --cluster says that they come from one place."
     elif len(latest) < len(contents["cost"]):
-        reason = "its series and jobs are all new. A job is matched by its name, or by its device, size and kernels."
+        reason = _ALL_NEW
     else:
         reason = "this is the first week or version of every series."
     return f"nothing of {_week_of(latest)} could be compared{unfitted}: {reason}"
@@ -135,8 +153,8 @@ def _why_unusable(contents: Contents) -> str:
 
 
 def waiting_ids(contents: Contents) -> list[str]:
-    """The ids of the changes, and of the series that have stopped arriving, that nobody has accepted."""
-    return [change_id for name in ("drift", "lost") for change_id in contents[name].filter("gate")["change_id"]]
+    """The ids of the findings, and of the series that have stopped arriving, that nobody has accepted."""
+    return [*leading_changes(contents).filter("gate")["change_id"], *contents["lost"].filter("gate")["change_id"]]
 
 
 def _gate(contents: Contents, reasons: Sequence[str], most: int) -> list[Finding]:
@@ -175,7 +193,7 @@ def _changes(contents: Contents, most: int) -> Iterator[Finding]:
             [finding(row, topic, tone) for row in rows.iter_rows(named=True)], most, noun, {"view": "changes"}
         )
 
-    found = changes(contents)
+    found = leading_changes(contents)
     waiting = found.filter("gate")
     yield from listed(waiting, "Changed", "alert", most, "change")
     yield from listed(contents["lost"].filter("gate").with_columns(series_name()), "Stopped", "alert", most, "series")
@@ -238,9 +256,11 @@ def _accuracy(contents: Contents) -> Iterator[Finding]:
     )
     supported = untimed.filter(pl.col("shapes") >= WELL_SUPPORTED_SHAPES)
     others = supported if len(supported) or len(timed) else untimed
+    support = f" with {WELL_SUPPORTED_SHAPES} or more" if len(supported) else ""
+    among = " among benchmarks and runs" if len(timed) else ""
     for row in pl.concat([costly, others.top_k(1, by=["mape", "series"])]).iter_rows(named=True):
         is_worst = row["time_share_pct"] is not None or row["mape"] == scored["mape"].max()
-        yield _error_of(row, "Least accurate", "" if is_worst else f", the worst with {WELL_SUPPORTED_SHAPES} or more")
+        yield _error_of(row, "Least accurate", "" if is_worst else f", the worst{support}{among}")
 
 
 def _error_of(row: dict[str, Any], topic: str, ending: str = "") -> Finding:

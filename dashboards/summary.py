@@ -70,7 +70,7 @@ def colophon(contents: Contents) -> list[str]:
 
 
 def as_json(contents: Contents, gate_reasons: Sequence[str], edition: str | None = None) -> str:
-    """The same for a program, with every finding and every series."""
+    """The same for a program, with every change and every series."""
     document = {
         "format_version": FORMAT_VERSION,
         "calib_version": contents.release,

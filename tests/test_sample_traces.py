@@ -53,7 +53,7 @@ def test_every_sample_lands_with_no_warning(ingested):
 def test_drift_finds_the_planted_regressions_and_nothing_else(ingested):
     path, _ = ingested
     changes = Warehouse(path).drift().drop_nulls("direction")
-    network, kernel = changes.filter("gate").sort("week").to_dicts()
+    network, kernel = changes.filter("gate", pl.col("change_id") == pl.col("cause_id")).sort("week").to_dicts()
     assert set(changes["cause_id"]) == {network["change_id"], kernel["change_id"]}
     assert (network["op"], network["device"], network["verdict"]) == ("all_reduce", "h100_sxm", "drift")
     assert network["week"] == date.fromisocalendar(2026, 51, 1)

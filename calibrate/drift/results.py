@@ -56,18 +56,10 @@ def reported_changes(periods: pl.DataFrame, weeks: pl.DataFrame, changes: pl.Dat
 
 
 def comparisons(periods: pl.DataFrame, acceptances: pl.DataFrame, reported: pl.DataFrame) -> pl.DataFrame:
-    """Each compared period. `gate` marks one row of each finding that holds a latest change, until it is accepted."""
+    """Each compared period. `gate` marks a series' latest change while it is not accepted."""
     rows = _judged_with_acceptance(periods, acceptances).drop_nulls("before").drop(_INTERNAL)
     is_open = col("change_id").is_in(reported.filter("is_latest")["change_id"].implode()) & ~col("accepted")
-    leading = rows.filter(is_open).sort(col("cause_id") != col("change_id"), -col("delta_us").abs(), "change_id")
-    gating = leading.unique(pl.coalesce("cause_id", "change_id"), keep="first")["change_id"]
-    return rows.select(pl.exclude(_ADDED), col("change_id").is_in(gating.implode()).alias("gate"), *_ADDED)
-
-
-def by_cost(changes: pl.DataFrame) -> pl.DataFrame:
-    """Slowdowns before speed-ups, and the most time first."""
-    keys = (col("direction") == "slower", col("delta_us").abs(), col("affected_ratio").log().abs())
-    return changes.sort(keys, descending=True, nulls_last=True, maintain_order=True)
+    return rows.select(pl.exclude(_ADDED), is_open.alias("gate"), *_ADDED)
 
 
 def cost_over_time(periods: pl.DataFrame, acceptances: pl.DataFrame) -> pl.DataFrame:

@@ -52,10 +52,9 @@ def weeks(tmp_path):
 
 def finding(weeks, before=None, **last):
     before = before or {}
-    [row] = (
-        weeks(traced(0, **before), traced(1, **before), traced(2, **before | last)).drift().filter("gate").to_dicts()
-    )
-    return row
+    rows = weeks(traced(0, **before), traced(1, **before), traced(2, **before | last)).drift().filter("gate")
+    [cause_id] = rows["cause_id"].unique()
+    return rows.row(by_predicate=pl.col("change_id") == cause_id, named=True)
 
 
 def first_line(warehouse):
@@ -69,14 +68,17 @@ def test_a_stall_in_a_trace_without_shapes_is_a_longer_step_spent_idle(weeks):
     assert row["summary"].endswith(" ms) from 2026-W03. By part: idle +3.12 ms.")
 
 
-def test_a_slower_kernel_is_one_finding_that_one_id_accepts(weeks, tmp_path):
+def test_a_slower_kernel_is_one_finding_that_one_id_accepts(weeks, tmp_path, cli):
     row = finding(weeks, {"rows": 256}, work=WORK | {"aten::mm": ("gemm_128", 1000)})
     assert "gemm_128 (in aten::mm) is 2.0× slower (+" in row["summary"]
     assert row["delta_us"] == pytest.approx(8 * 500, rel=0.01)
     warehouse = Warehouse(tmp_path / "calib.duckdb")
     assert row["summary"].partition(" from ")[0] in first_line(warehouse)
-    [change] = json.loads(as_json(contents_of(warehouse._context), []))["changes"]
-    assert [effect["series"] for effect in change["effects"]] == ["gemm bf16 on h100_sxm (kernel)"]
+    assert "calib: 1 change to review" in first_line(warehouse)
+    assert "Findings not yet accepted: 1." in cli("drift").err
+    # A program that watches one series finds its change, and its `gate`, whichever series leads the finding.
+    changes = json.loads(as_json(contents_of(warehouse._context), []))["changes"]
+    assert [(change["op"], change["gate"]) for change in changes] == [(row["op"], True), ("gemm", True)]
     assert warehouse.accept(row["change_id"])["op"].to_list() == [row["op"], "gemm"]
     assert not warehouse.drift()["gate"].any()
 
@@ -146,6 +148,12 @@ def test_the_headline_says_why_nothing_could_be_compared(weeks):
     assert "no change to review in 2026-W02, with 1 of" in first_line(weeks(traced(1)))
     other = traced(2, work={"aten::conv2d": ("conv", 900)})
     assert "nothing of 2026-W03 could be compared" in first_line(weeks(other))
+
+
+def test_the_headline_names_a_slowdown_that_could_still_be_chance(tmp_path):
+    warehouse = Warehouse(tmp_path / "calib.duckdb")
+    warehouse.ingest(*saved(tmp_path, history(gemms(12), [1, 1.08], call_sd=0, week_sd=0)), jobs=1)
+    assert first_line(warehouse).endswith("h100_sxm at lab is 8.0% slower, which could still be chance.")
 
 
 def test_what_a_rereading_finds_in_old_weeks_is_shown_and_only_a_new_week_holds_the_gate(weeks, monkeypatch):

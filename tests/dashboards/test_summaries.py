@@ -1,4 +1,5 @@
 import json
+from datetime import datetime
 
 import pytest
 from markdown_it import MarkdownIt
@@ -147,3 +148,15 @@ def test_accuracy_leads_with_the_series_that_takes_the_time():
     made = contents(accuracy=[scored(mape, op=op, time_share_pct=share) for op, (mape, share) in shares.items()])
     assert sentences(made, "Most time")[0].startswith("gemm bf16 on h100_sxm takes 70% of all traced time: MAPE 4.0%")
     assert [text.split()[0] for text in sentences(made, "Least accurate")] == ["norm"]
+
+
+def test_the_worst_benchmark_is_not_called_the_worst_of_all():
+    made = contents(accuracy=[scored(6.0, time_share_pct=70.0), scored(3.0, op="all_gather")])
+    assert sentences(made, "Least accurate")[0].endswith("the worst with 20 or more among benchmarks and runs.")
+
+
+def test_an_undated_trace_of_a_new_job_is_not_said_to_hold_nothing():
+    old = [SERIES | {"week": f"2020-03-0{day}", "period": f"2020-W{week}"} for day, week in ((2, 10), (9, 11))]
+    new = SERIES | {"op": "job b", "week": "2020-03-16", "period": "2020-W12", "undated": True}
+    made = contents(cost=[*old, new], sources=[{"kind": "trace", "measured_at": datetime(2020, 3, 17)}])
+    assert "nothing of 2020-W12 could be compared: its series and jobs are all new" in as_markdown(made, [])

@@ -34,7 +34,7 @@ def drift(
         say("Nothing to compare yet. That takes two weeks or versions of a series, with dates or a --cluster.")
         suggest("calib ingest PATH --cluster NAME --measured-at DATE")
         return
-    tripping = _by_cost(rows.filter("gate"))
+    tripping = _findings(rows.filter("gate"))
     _explain(rows, tripping)
     suggest("calib accept CHANGE_ID --note TEXT" if len(tripping) else "calib fit")
     if gate and len(tripping):
@@ -76,6 +76,15 @@ def _by_cost(rows: "pl.DataFrame") -> "pl.DataFrame":
 
     keys = (pl.col("direction") == "slower", pl.col("delta_us").abs(), "week")
     return rows.sort(keys, descending=True, nulls_last=True, maintain_order=True)
+
+
+def _findings(changes: "pl.DataFrame") -> "pl.DataFrame":
+    """The change that leads each finding, the costliest first."""
+    import polars as pl
+
+    cause = pl.coalesce("cause_id", "change_id")
+    leaders_first = _by_cost(changes).sort(cause != pl.col("change_id"), maintain_order=True)
+    return _by_cost(leaders_first.filter(cause.is_first_distinct()))
 
 
 def _comparisons_view(rows: "pl.DataFrame") -> "pl.DataFrame":

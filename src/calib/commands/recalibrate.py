@@ -6,18 +6,16 @@ from pathlib import Path
 
 import polars as pl
 
-from calib.calibrate.drift.results import by_cost
 from calib.calibrate.fitting.report import gated_series
 from calib.commands.calibration import export
 from calib.commands.contents import contents_of
 from calib.commands.context import Context
 from calib.commands.dashboard import PUBLISHED_FILES, publish
-from calib.commands.drift import lost_series, updated_history
+from calib.commands.drift import updated_history
 from calib.commands.fit import fit
-from calib.commands.history import History
 from calib.commands.ingest import ingest
-from calib.dashboards.contents import series_name
-from calib.dashboards.findings import no_evidence
+from calib.dashboards.contents import Contents, series_name
+from calib.dashboards.findings import leading_changes, no_evidence
 from calib.ingestion.outcome import FileOutcome
 from calib.options import IngestOptions, Paths
 from calib.warehouse.errors import CalibError
@@ -45,19 +43,20 @@ def recalibrate(
     jobs, scheduler = options.get("jobs"), options.get("scheduler")
     history = updated_history(context, jobs, scheduler)
     report = fit(context, None, jobs, scheduler)
-    reasons = _gate_reasons(context, history, report)
-    if gap := no_evidence(contents_of(context, history)):
+    contents = contents_of(context, history)
+    reasons = _gate_reasons(context, contents, report)
+    if gap := no_evidence(contents):
         log.info("Drift: %s", gap)
     export(context, folder / MODELS_FILE)
     publish(context, history, folder, reasons if gate else [])
     return report, reasons
 
 
-def _gate_reasons(context: Context, history: History, report: pl.DataFrame) -> list[str]:
+def _gate_reasons(context: Context, contents: Contents, report: pl.DataFrame) -> list[str]:
     named = pl.concat_str(series_name().replace("", None), "summary", separator=": ", ignore_nulls=True)
     reasons = [
         f"{finding} If that is expected: calib accept {change_id}"
-        for rows in (by_cost(history.comparisons()), lost_series(context, history))
+        for rows in (leading_changes(contents), contents["lost"])
         for finding, change_id in rows.filter("gate").select(named, "change_id").iter_rows()
     ]
     if (limit := context.settings.max_mape) is not None:
