@@ -47,16 +47,16 @@ def findings(contents: Contents, gate_reasons: Sequence[str], most: int) -> list
 
 
 def urgent_first(periods: pl.DataFrame) -> pl.DataFrame:
-    """Changes that wait to be accepted, then other changes, then the rest. Of each, the costliest slowdowns first."""
+    """Changes that wait to be accepted, then other changes, then the rest: causes, then effects, each by cost."""
     cost = (pl.col("direction") == "slower", pl.col("delta_us").abs(), pl.col("affected_ratio").log().abs())
-    keys = (pl.col("gate").fill_null(False), _IS_CHANGE, *cost)
+    leads = (pl.col("change_id") == _CAUSE).fill_null(True)
+    keys = (pl.col("gate").fill_null(False), _IS_CHANGE, leads, *cost)
     return periods.with_columns(series_name()).sort(keys, descending=True, nulls_last=True, maintain_order=True)
 
 
 def changes(contents: Contents) -> pl.DataFrame:
     """Every change. The most urgent finding is first, and the change that leads a finding precedes its others."""
     rows = urgent_first(contents["drift"].filter(_IS_CHANGE)).with_row_index()
-    rows = rows.sort(~pl.col("gate"), (pl.col("change_id") != _CAUSE).fill_null(False), "index")
     return rows.sort(pl.col("index").first().over(_CAUSE), maintain_order=True).drop("index")
 
 

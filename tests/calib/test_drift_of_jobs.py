@@ -75,7 +75,9 @@ def test_a_slower_kernel_is_one_finding_that_one_id_accepts(weeks, tmp_path, cli
     warehouse = Warehouse(tmp_path / "calib.duckdb")
     assert row["summary"].partition(" from ")[0] in first_line(warehouse)
     assert "calib: 1 change to review" in first_line(warehouse)
-    assert "Findings not yet accepted: 1." in cli("drift").err
+    shown = cli("drift")
+    assert "Findings not yet accepted: 1." in shown.err
+    assert shown.out.index("job ") < shown.out.index("gemm ")
     # A program that watches one series finds its change, and its `gate`, whichever series leads the finding.
     changes = json.loads(as_json(contents_of(warehouse._context), []))["changes"]
     assert [(change["op"], change["gate"]) for change in changes] == [(row["op"], True), ("gemm", True)]

@@ -94,7 +94,8 @@ def _comparisons_view(rows: "pl.DataFrame") -> "pl.DataFrame":
     from calib.cli.output import with_interval
 
     urgency = pl.col("verdict").replace_strict({"undecided": 1, "stable": 2}, default=0)
-    ordered = _by_cost(rows).sort(~pl.col("gate"), urgency, maintain_order=True)
+    is_effect = (pl.col("cause_id") != pl.col("change_id")).fill_null(False)
+    ordered = _by_cost(rows).sort(~pl.col("gate"), urgency, is_effect, maintain_order=True)
     return ordered.select(
         _series(),
         "after",
