@@ -25,7 +25,7 @@ from calib.ingest.trace.operators.collectives import describe_collective
 from calib.ingest.trace.operators.convolutions import CONVOLUTIONS, describe_convolution
 from calib.ingest.trace.operators.gemms import describe_gemm
 from calib.ingest.trace.operators.inputs import Call, Inputs
-from calib.ingest.trace.operators.memory_ops import describe_traffic
+from calib.ingest.trace.operators.memory_ops import describe_traffic, input_slots
 from calib.ingest.trace.operators.traits import Traits, traits_of
 from calib.ingest.trace.timeline import Role, Timeline
 from calib.warehouse.columns import FLAG, SHAPE_COLUMNS, TEXT, TRAIT_COLUMNS, WHOLE
@@ -140,7 +140,7 @@ def _compute_fields(
 ) -> tuple[object, ...] | None:
     if not (args := decode_args(signature)).has_shapes:
         return None
-    inputs = Inputs(args)
+    inputs = Inputs(args, input_slots(name))
     call = _in_range(_describe_compute(name, inputs, rules, multiplies))
     return _fields(name, call, traits_of(name, call, inputs, args.strides))
 

@@ -84,9 +84,9 @@ def _dims(value: Any) -> list[int] | None:
 
 
 class Inputs:
-    """Arguments by their slot in the operator's schema."""
+    """Arguments by their slot in the operator's schema. Tensors after the first `input_slots` are left out."""
 
-    def __init__(self, args: Args) -> None:
+    def __init__(self, args: Args, input_slots: int | None = None) -> None:
         self._values = args.values
         types = _list(loaded(args.types))
         self.slots: list[list[Tensor]] = []  # each has no tensor, one, or those of a list
@@ -96,6 +96,8 @@ class Inputs:
             else:
                 dtype = UNKNOWN_DTYPE
             self.slots.append(_tensors(dims, dtype) if dtype else [])
+        if input_slots and any(self.slots[:input_slots]):  # else only the output shows the size of a long list
+            self.slots[input_slots:] = [[] for _ in self.slots[input_slots:]]
         self.tensors = [tensor for slot in self.slots for tensor in slot]
 
     def tensor(self, slot: int) -> Tensor:

@@ -77,12 +77,22 @@ def _reads_targets(inputs: Inputs) -> int:
     return targets.bytes + size_in_bytes(targets.elements, scores.dtype)
 
 
-_ELEMENTWISE = (
-    "add|sub|rsub|mul|div|true_divide|floor_divide|remainder|fmod|pow|neg|abs|sgn|sign|sqrt|rsqrt|square|reciprocal|"
-    "exp|exp2|expm1|log|log2|log10|log1p|logit|sin|cos|tan|tanh|atan2?|erf|erfinv|floor|ceil|round|trunc|frac|"
-    "sigmoid|log_sigmoid|relu6?|gelu|silu|elu|selu|mish|glu|leaky_relu|prelu|softplus|hard[a-z]+|threshold|"
-    "clamp|clamp_min|clamp_max|clip|minimum|maximum|where|lerp|addcmul|addcdiv|nan_to_num|masked_fill|triu|tril|"
-    "bitwise_[a-z_]+|_*(?:and|or|xor)_*|(?:native_|_fused_)?dropout|_masked_scale|polar|complex"
+_UNARY = (
+    "neg|abs|sgn|sign|sqrt|rsqrt|square|reciprocal|exp|exp2|expm1|log|log2|log10|log1p|logit|sin|cos|tan|tanh|atan|"
+    "erf|erfinv|floor|ceil|round|trunc|frac|sigmoid|log_sigmoid|relu6?|gelu|silu|elu|selu|mish|glu|leaky_relu|"
+    "softplus|hard[a-z]+|threshold|nan_to_num|triu|tril|bitwise_not|(?:native_|_fused_)?dropout"
+)
+_BINARY = (
+    "add|sub|rsub|mul|div|true_divide|floor_divide|remainder|fmod|pow|atan2|prelu|clamp_min|clamp_max|minimum|maximum|"
+    "bitwise_[a-z_]+|_*(?:and|or|xor)_*|_masked_scale|polar|complex"
+)
+_TERNARY = "clamp|clip|where|lerp|addcmul|addcdiv|masked_fill"
+_COMPARISONS = "eq|ne|lt|le|gt|ge|isnan|isinf|isfinite|logical_[a-z]+"
+# The slots that can hold inputs. A tensor in a later one is `out`, whose bytes the operator's rule counts already.
+_INPUT_SLOTS = (
+    (f"{_UNARY}|logical_not|_?cat|stack|cum[a-z]+|_(?:log_)?softmax", 1),
+    (f"{_BINARY}|{_COMPARISONS}", 2),
+    (_TERNARY, 3),
 )
 _REDUCTIONS = (
     "sum|nansum|mean|prod|min|max|amin|amax|aminmax|argmin|argmax|all|any|std|var|std_mean|var_mean|norm|"
@@ -90,8 +100,8 @@ _REDUCTIONS = (
 )
 # The first pattern that matches the whole name wins. ATen's names are matched without `aten::` and a final `_`.
 _ATEN: tuple[tuple[str, str, Rule], ...] = (
-    (f"(?:{_ELEMENTWISE})(?:_forward|_backward)?", "elementwise", _writes_broadcast),
-    ("eq|ne|lt|le|gt|ge|isnan|isinf|isfinite|logical_[a-z]+", "elementwise", _writes_flags),
+    (f"(?:{_UNARY}|{_BINARY}|{_TERNARY})(?:_forward|_backward)?", "elementwise", _writes_broadcast),
+    (_COMPARISONS, "elementwise", _writes_flags),
     ("fill|zero|arange|linspace|normal|uniform|random|bernoulli|exponential", "elementwise", _touches_arguments),
     (_REDUCTIONS, "reduction", _touches_arguments),
     ("cum[a-z]+|sort", "reduction", _writes_largest),
@@ -131,6 +141,12 @@ def _classify(name: str) -> tuple[str, Rule]:
         if re.fullmatch(pattern, bare):
             return op, rule
     return "custom", _touches_arguments
+
+
+@lru_cache(maxsize=4096)
+def input_slots(name: str) -> int | None:
+    """How many of an operator's slots come before its `out` argument; None if that isn't known."""
+    return next((slots for pattern, slots in _INPUT_SLOTS if re.fullmatch(f"aten::(?:{pattern})", name)), None)
 
 
 def describe_traffic(name: str, inputs: Inputs) -> Call:

@@ -126,6 +126,24 @@ def test_memory_bound_operators_count_what_they_read_and_write(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "slots", "moved", "variant"),
+    [
+        ("aten::clamp_min", ([100], 0, [100]), 400, "plain"),
+        ("aten::sigmoid", ([100], [100]), 400, "plain"),
+        ("aten::add", ([100], [100], 1, [0]), 600, "plain"),  # an empty `out` is resized
+        ("aten::gt", ([100], [100], Typed([100], "bool")), 500, "plain"),
+        ("aten::addcmul", ([100], [100], [100], 1, [100]), 800, "plain"),
+        ("aten::_softmax", ([10, 10], -1, False, [10, 10]), 400, None),
+        ("aten::cat", ([[40], [60]], 0, [100]), 400, None),
+        ("aten::cat", (Typed([], "TensorList"), 0, [100]), 400, None),  # the list was too long to record
+        ("aten::elu_backward", ([100], 1, 1, 1, False, [100]), 600, "plain"),  # its last tensor is an input
+    ],
+)
+def test_an_out_argument_is_written_once_and_not_read(tmp_path, name, slots, moved, variant):
+    assert described(tmp_path, name, shapes(*slots), "bytes", "variant") == (moved, variant)
+
+
+@pytest.mark.parametrize(
     ("kernel", "expected"),
     [("CatArrayBatchedCopy<c10::BFloat16, 2>", ("bf16", 160)), ("Cat<OpaqueType<1u>, 2>", ("unknown", 80))],
 )
