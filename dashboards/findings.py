@@ -266,7 +266,7 @@ def _accuracy(contents: Contents) -> Iterator[Finding]:
 def _error_of(row: dict[str, Any], topic: str, ending: str = "") -> Finding:
     is_run = row["op"] == RUN_OP
     interval = "" if row["mape_low"] is None else f" (95% interval {row['mape_low']:.1f} to {row['mape_high']:.1f})"
-    share = "" if row["time_share_pct"] is None else f" takes {row['time_share_pct']:.0f}% of all traced time"
+    share = "" if row["time_share_pct"] is None else f" takes {row['time_share_pct']:.0f}% of the fitted traced time"
     support = counted(row["shapes"], "setup" if is_run else "shape")
     return Finding(
         topic,

@@ -17,7 +17,6 @@ from calib.cli.options import (
     SetOption,
     pairs,
 )
-from calib.cli.output import emit
 
 app = typer.Typer()
 
@@ -49,6 +48,7 @@ def forecast(
         raise typer.BadParameter("choose one of --table, --sweep, --trace and --as-run.")
     from calib.api import Warehouse
     from calib.cli import forecasting_views as views
+    from calib.cli.output import emit
 
     rows = Warehouse(db).forecast(
         scenario,

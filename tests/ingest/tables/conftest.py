@@ -35,7 +35,8 @@ def rows(read):
     """A table's rows as dictionaries of their filled cells."""
 
     def filled(*args, **options):
-        [frame] = read(*args, **options).tables.values()
+        reading = read(*args, **options)
+        frame = reading.tables["runs" if reading.kind == "run_table" else "measurements"]
         return [{name: value for name, value in row.items() if value is not None} for row in frame.to_dicts()]
 
     return filled
