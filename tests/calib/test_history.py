@@ -20,7 +20,11 @@ class Job(Warehouse):
         return self
 
     def results(self):
-        return training_shapes(self._context), self.drift(), judged_history(self._context).prospective_errors()
+        return (
+            training_shapes(self._context).drop("source_id"),
+            self.drift(),
+            judged_history(self._context).prospective_errors(),
+        )
 
 
 def assert_same(job, results):

@@ -146,7 +146,9 @@ def test_a_host_that_is_slow_in_the_first_week_is_in_the_headline():
 def test_accuracy_leads_with_the_series_that_takes_the_time():
     shares = {"gemm": (4.0, 70.0), "norm": (15.0, 20.0), "loss": (90.0, 0.1)}
     made = contents(accuracy=[scored(mape, op=op, time_share_pct=share) for op, (mape, share) in shares.items()])
-    assert sentences(made, "Most time")[0].startswith("gemm bf16 on h100_sxm takes 70% of the fitted traced time: MAPE 4.0%")
+    assert sentences(made, "Most time")[0].startswith(
+        "gemm bf16 on h100_sxm takes 70% of the fitted traced time: MAPE 4.0%"
+    )
     assert [text.split()[0] for text in sentences(made, "Least accurate")] == ["norm"]
 
 

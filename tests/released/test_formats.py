@@ -95,3 +95,19 @@ def test_a_released_warehouse_draws_its_page(folder, saved, tmp_path):
     saved.recalibrate([], out=tmp_path, jobs=1)
     summary = (tmp_path / "summary.json").read_text()
     assert all(change_id in summary for change_id, _, _ in answered(folder, "accepted"))
+
+
+def test_a_part_that_format_1_stored_by_its_plain_name_keeps_its_series_and_gains_a_datasheet(tmp_path):
+    path = unpacked(HERE / "warehouse1-models1", "calib.duckdb", tmp_path)
+    with duckdb.connect(path) as connection:  # as that release stored an H800, which it didn't know
+        for table in ("sources", "measurements"):
+            connection.execute(f"update _store.{table} set device = 'NVIDIA H800' where device = 'h100_sxm'")
+    warehouse = calib.open(path)
+    before = warehouse.drift().filter(device="NVIDIA H800", timing="benchmark")["change_id"]
+    warehouse.ingest(write(tmp_path / "2026-W05/gemm.csv", gemm_table(30, 6.02, device="NVIDIA H800")), jobs=1)
+    after = warehouse.drift().filter(device="NVIDIA H800", timing="benchmark")
+    assert after["after"].to_list() == ["2026-W03", "2026-W04", "2026-W05"]
+    assert after["change_id"][:2].equals(before)
+    assert warehouse.sql("select device, link_gb_per_s from devices where name = 'H800 SXM'").rows() == [
+        ("NVIDIA H800", 200)
+    ]

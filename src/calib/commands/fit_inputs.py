@@ -20,17 +20,13 @@ def current_shapes(context: Context) -> pl.DataFrame:
 
 
 def training_shapes(context: Context) -> pl.DataFrame:
-    """`current_shapes` in order, with their source's `path` in place of its id."""
-    return _with_paths(context).drop("source_id")
-
-
-def _with_paths(context: Context) -> pl.DataFrame:
+    """`current_shapes` in order, with their source's `path`."""
     return current_shapes(context).join(context.read(source_paths), on="source_id", how="left").sort(inputs.SHAPE)
 
 
 def fit_inputs(context: Context) -> tuple[pl.DataFrame, pl.DataFrame, list[str]]:
     """The shapes that can be fitted, each job's calls of them, and warnings of what was left out."""
-    shapes, warnings = inputs.usable_shapes(_with_paths(context))
+    shapes, warnings = inputs.usable_shapes(training_shapes(context))
     read = context.read(distinct_calls, inputs.sources_with_repeats(shapes), inputs.PLAUSIBLE_US)
     calls = inputs.current_calls(read, shapes)
     return inputs.with_repeats(shapes, calls), inputs.calls_by_job(calls.filter("is_trace")), warnings
