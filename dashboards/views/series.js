@@ -26,7 +26,7 @@ function accuracyTiles(row) {
     ["Linear fit", percent(row.linear_mape), "plain regression"],
     ["Noise", percent(row.noise), row.noise === null ? "needs repeats" : "between repeats"],
     row.repeat_error !== null && ["Repeat error", percent(row.repeat_error), "on measured shapes"],
-    row.time_share_pct !== null && ["Share of time", percent(row.time_share_pct), "of all traced"],
+    row.time_share_pct !== null && ["Share of time", percent(row.time_share_pct), "of the fitted traced time"],
     ["Shapes", whole(row.shapes), counted(row.calls, "call")],
   ]);
 }
