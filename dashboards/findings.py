@@ -247,13 +247,15 @@ def _accuracy(contents: Contents) -> Iterator[Finding]:
     yield Finding("Accuracy", "fine" if 2 * good >= len(scored) else "caution", text)
     share = pl.col("time_share_pct")
     timed, untimed = scored.drop_nulls("time_share_pct"), scored.filter(share.is_null())
-    for row in timed.top_k(1, by=[share, "series"]).iter_rows(named=True):
+    longest = timed.top_k(1, by=[share, "series"])
+    for row in longest.iter_rows(named=True):
         yield _error_of(row, "Most time")
     # An opaque operator's time doesn't follow from its shapes, so no model of it is expected to do well.
     timed, untimed = (rows.filter(~pl.col("opaque").fill_null(False)) for rows in (timed, untimed))
     costly = timed.filter(share >= NOTABLE_SHARE_PCT, pl.col("mape") >= GOOD_MAPE).top_k(
         1, by=[share * pl.col("mape"), "series"]
     )
+    costly = costly.join(longest, on="series", how="anti")  # that one has been named
     supported = untimed.filter(pl.col("shapes") >= WELL_SUPPORTED_SHAPES)
     others = supported if len(supported) or len(timed) else untimed
     support = f" with {WELL_SUPPORTED_SHAPES} or more" if len(supported) else ""
