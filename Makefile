@@ -45,6 +45,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable .
 	@touch $@
 
+# The tests start Python hundreds of times, and may not be allowed to keep its bytecode.
+$(VENV)/.installed-dev: export UV_COMPILE_BYTECODE = 1
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[dev]'
 	@touch $(VENV)/.installed $@
