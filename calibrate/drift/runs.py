@@ -5,10 +5,10 @@ import polars as pl
 
 from calib.calibrate.drift.periods import RUN_OP
 from calib.warehouse.columns import REAL, SHAPE_COLUMNS, TEXT, conform
+from calib.warehouse.plausible import PLAUSIBLE_RESULTS
 from calib.warehouse.runs import RESULTS, RUN_COLUMNS
 
 RUN_TIMING = "run"
-PLAUSIBLE_US = (1e-6, 1e13)  # an older warehouse may hold any number, and a ratio of two must stay finite
 _NOT_SETTINGS = ("run_id", "status", "gpu", *RESULTS)
 _REMARKS = r"(?i)(?:^|[\W_])(?:notes?|comments?|remarks?|description)$"
 _BY_TOKENS, _BY_MFU = "(by tokens/s)", "(by MFU)"
@@ -24,7 +24,7 @@ def run_observations(runs: pl.DataFrame) -> pl.DataFrame:
     timed = (
         runs.filter(col("status").ne_missing("failed"))
         .with_columns(**_time_and_unit())
-        .filter(col("time_us").is_between(*PLAUSIBLE_US))
+        .filter(col("time_us").is_between(*PLAUSIBLE_RESULTS))
         .with_row_index("run")
     )
     settings = [pl.format(f"{name}={{}}", name) for name in SETTINGS]

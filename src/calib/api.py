@@ -79,6 +79,23 @@ class Warehouse:
 
         return list_sources(self._context)
 
+    def status(self, *, wait_s: float | None = None) -> pl.DataFrame:
+        """One row that says, quickly, what there is to do. With no warehouse, its counts are 0.
+
+        It counts the `sources`, the `traces` with timed work and the `traces_with_kernels`, and lists the
+        `replayable_ids`, whose steps can be retimed. Of the latest calibration it gives the `calibration_id` and counts
+        the `series`, `parameters` and `held_out_shapes`. `needs_fit` says that `fit` has something new to work on.
+
+        Args:
+            wait_s: How long to wait for a writer. The default is `$CALIB_WAIT_S`, else 600.
+
+        >>> warehouse.status().select("calibration_id", "needs_fit").row(0)
+        (1, False)
+        """
+        from calib.commands.status import status
+
+        return status(self._context, wait_s)
+
     def forget(self, *source_ids: int | Iterable[int]) -> pl.DataFrame:
         """Remove sources and all their rows, and return them. Their files are ingested again only when named.
 
@@ -605,7 +622,7 @@ class Warehouse:
         from calib.warehouse.dtypes import canonical_dtype
 
         if export is not None and out is None:
-            return export_recorder(self._context, Path(export).expanduser())
+            return export_recorder(self._context, export)
         if export is not None or out is None:
             raise CalibError("Give either out, to measure here, or export, to write the recorder as a file.")
         options = MeasureOptions(

@@ -11,7 +11,7 @@ import msgspec
 import polars as pl
 
 from calib.calibrate.model_set import ModelSet
-from calib.files import replace_atomically
+from calib.files import output_path, replace_atomically
 from calib.forecast.correction.forecaster import FORECAST_COLUMNS, Forecaster
 from calib.forecast.report.report import forecast_job
 from calib.forecast.report.sweep import sweep_batch
@@ -132,10 +132,7 @@ def read_job(knowledge: Knowledge, scenario: ScenarioLike) -> Iterator[Job]:
 
 
 def _output(knowledge: Knowledge, name: PathLike, scenario: ScenarioLike) -> Path:
-    target, inputs = Path(name).expanduser(), (knowledge.file, _path(scenario))
-    if target.exists() and any(other and other.exists() and target.samefile(other) for other in inputs):
-        raise CalibError(f"{target}: that would overwrite an input. Name another file.")
-    return target
+    return output_path(name, [(knowledge.file, "where the models are"), (_path(scenario), "the scenario")])
 
 
 @contextmanager

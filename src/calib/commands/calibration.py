@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
@@ -10,6 +9,7 @@ import polars as pl
 
 from calib.calibrate.fitting.report import by_time, worst_shapes
 from calib.commands.context import Context
+from calib.commands.outputs import safe_output
 from calib.files import replace_atomically
 from calib.ingest.reading import ReadOptions
 from calib.options import PathLike, SeriesFilter
@@ -90,9 +90,7 @@ def score(
 
 def export(context: Context, path: PathLike, *, calibration: int | None = None) -> pl.DataFrame:
     """Write a calibration as JSON for `calib.load_models`. Returns one row, which says what was written."""
-    stored, target = required(context, calibration), Path(path).expanduser()
-    if target.exists() and target.samefile(context.path):
-        raise CalibError(f"{target}: that is the warehouse. Name another file.")
+    stored, target = required(context, calibration), safe_output(context, path)
     models = models_of(context, stored)
     replace_atomically(target, models.to_json(stored.calib_version))
     counts = {"series": len(models.series), "run_corrections": len(models.corrections)}

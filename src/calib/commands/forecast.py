@@ -8,6 +8,7 @@ import polars as pl
 from calib import forecasting
 from calib.commands.calibration import find_models
 from calib.commands.context import Context
+from calib.commands.outputs import safe_output
 from calib.forecast.scenario.traced import traced_runs
 from calib.forecasting import Knowledge, ScenarioLike
 from calib.options import Decimal, PathLike
@@ -37,7 +38,7 @@ def forecast(
             scenario,
             table=table,
             sweep=sweep,
-            trace=trace,
+            trace=trace and safe_output(context, trace),
             map=map,
             set=set,
             decimal=decimal,
@@ -47,8 +48,8 @@ def forecast(
     from calib.commands.diff import find_traces
 
     with context.database.reading() as connection:
-        steps = traces.step_rows(connection, traces.Selection(find_traces(breakdown.trace_files(connection), as_run)))
-        files = sources.listing(connection)
+        ids = find_traces(breakdown.trace_files(connection), as_run)
+        steps, files = traces.step_rows(connection, traces.Selection(ids)), sources.by_id(connection, ids)
     with forecasting.read_job(Knowledge(None, context.catalogue, None), scenario) as job:
         return traced_runs(job, steps, files)
 
@@ -62,6 +63,7 @@ def search(
     calibration: int | None = None,
 ) -> pl.DataFrame:
     """The front of throughput against cost, from its fastest plan. `plot` draws it in an HTML file."""
+    plot = plot and safe_output(context, plot)
     return forecasting.search(_knowledge(context, calibration), scenario, keep=keep, plot=plot)
 
 

@@ -1,14 +1,15 @@
 """Measuring the machine that calib runs on."""
 
 from dataclasses import asdict, fields
-from pathlib import Path
 
 import polars as pl
 
 from calib.commands.context import Context
+from calib.commands.outputs import safe_output
 from calib.files import replace_atomically
 from calib.measure.export import recorder_source
 from calib.measure.options import MeasureOptions, Recording
+from calib.options import PathLike
 from calib.warehouse.columns import REAL, TEXT
 from calib.warehouse.errors import CalibError
 
@@ -30,9 +31,8 @@ def measure(context: Context, options: MeasureOptions) -> pl.DataFrame:
     return pl.DataFrame([asdict(recording) for recording in record(options, context.progress)], schema=_COLUMNS)
 
 
-def export_recorder(context: Context, path: Path) -> pl.DataFrame:
+def export_recorder(context: Context, name: PathLike) -> pl.DataFrame:
     """Write the recorder as one file, and give its `path`."""
-    if path.exists() and context.path.exists() and path.samefile(context.path):
-        raise CalibError(f"{path}: that is the warehouse. Name another file, such as record.py.")
+    path = safe_output(context, name)
     replace_atomically(path, recorder_source())
     return pl.DataFrame({"path": [str(path.absolute())]})

@@ -11,6 +11,7 @@ import msgspec
 import polars as pl
 
 from calib.commands.context import Context
+from calib.commands.outputs import safe_output
 from calib.commands.steps import trace_ids
 from calib.files import replace_atomically
 from calib.options import PathLike
@@ -143,11 +144,7 @@ def _replayable(connection: Connection, sources: Sequence[int] | None) -> pl.Dat
 def _trace_path(context: Context, name: PathLike, jobs: int) -> Path:
     if jobs > 1:
         raise CalibError(f"--trace writes one job, and {jobs} are chosen. Choose its ranks with --source.")
-    target = Path(name).expanduser()
-    inputs = [context.path, *map(Path, context.read(timelines.ingested_paths))]
-    if target.is_file() and any(path.is_file() and target.samefile(path) for path in inputs):
-        raise CalibError(f"{target}: that would overwrite an input. Name another file.")
-    return target
+    return safe_output(context, name)
 
 
 def _lane(row: Mapping[str, object]) -> str:
