@@ -57,6 +57,7 @@ def columns(folder):
     results = {
         "ingest": warehouse.ingest(inputs, jobs=1),
         "sources": warehouse.sources(),
+        "status": warehouse.status(),
         "drift": warehouse.drift(),
         "accept": warehouse.accept(all=True),
         "fit": warehouse.fit(jobs=1),
