@@ -6,13 +6,13 @@ import polars as pl
 
 from calib.warehouse.columns import SERIES, SHAPE_KEY
 from calib.warehouse.operations import in_family
+from calib.warehouse.plausible import PLAUSIBLE_TIME_US
 from calib.warehouse.traits import TRAITS
 
-PLAUSIBLE_US = (1e-6, 1e12)  # from a picosecond to eleven days
 MOST_JOBS = 5  # of those that ran a call, the latest
 SHAPE = (*SERIES, *SHAPE_KEY)
 
-_IMPLAUSIBLE = ~pl.col("time_us").is_between(*PLAUSIBLE_US).fill_null(False)
+_IMPLAUSIBLE = ~pl.col("time_us").is_between(*PLAUSIBLE_TIME_US).fill_null(False)
 _UNKNOWN_NODES = in_family("collective") & pl.col("nodes").is_null()
 
 

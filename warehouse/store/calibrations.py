@@ -9,7 +9,7 @@ import polars as pl
 
 from calib.warehouse.operations import MEMORY_BOUND
 from calib.warehouse.store.database import Connection, insert, query
-from calib.warehouse.store.observations import SHAPE_SQL
+from calib.warehouse.store.observations import SHAPE_SQL, USABLE_SQL
 
 ResultTable = Literal["accuracy", "held_out", "parameters", "generation_errors"]
 LARGEST_ID = 2**31 - 1
@@ -32,7 +32,7 @@ select {_PERIOD}, case when list_contains($memory_bound, op) then operator end a
        {SHAPE_SQL},
        median(time_us) as time_us, count(*) as calls
 from _store.measurements_of(list_min($sources), list_max($sources))
-where excluded is null and time_us > 0 and time_us < 1e12 and source_id in (select unnest($sources::integer[]))
+where {USABLE_SQL} and source_id in (select unnest($sources::integer[]))
 group by all
 """
 

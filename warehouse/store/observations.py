@@ -6,10 +6,12 @@ from datetime import date, timedelta
 import polars as pl
 
 from calib.warehouse.operations import MEMORY_BOUND
+from calib.warehouse.plausible import PLAUSIBLE_TIME_US
 from calib.warehouse.shapes import DIMENSIONS
 from calib.warehouse.store.database import Connection, query
 
 SHAPE_SQL = ", ".join(f'"{name}"' for name in DIMENSIONS)
+USABLE_SQL = "excluded is null and time_us between {} and {}".format(*PLAUSIBLE_TIME_US)
 MAD_TO_SD = 1.4826
 
 _WEEK = "date_trunc('week', measured_at)::date"
@@ -27,7 +29,7 @@ with rows as (
            count(*) as calls, median(time_us) as time_us, min(measured_at) as measured_at,
            case when count(*) > 1 then {MAD_TO_SD} * mad(ln(time_us)) end as log_sd
     from _store.measurements_of($lowest, $highest)
-    where excluded is null and time_us between 1e-6 and 1e12 and measured_at >= $first_week and measured_at < $end
+    where {USABLE_SQL} and measured_at >= $first_week and measured_at < $end
         and ({_WEEK} > $first_week or source_id >= $first_source)
         and ({_WEEK} < $last_week or source_id <= $last_source)
     group by all

@@ -20,6 +20,7 @@ from calib.commands.contents import contents_of
 from calib.commands.context import Context
 from calib.commands.drift import lost_series
 from calib.commands.history import History
+from calib.commands.outputs import safe_output
 from calib.commands.server import LivePage, PageServer
 from calib.dashboards.contents import Contents
 from calib.files import replace_atomically
@@ -37,11 +38,9 @@ log = logging.getLogger("calib")
 
 def dashboard(context: Context, out: PathLike) -> Path:
     """Write the page, one HTML file that needs no network, and return its path."""
-    path = Path(out).expanduser()
+    path = safe_output(context, out)
     if path.is_dir():
         raise CalibError(f"{path}: is a folder. Name the page, such as {path / 'index.html'}.")
-    if path.exists() and context.path.exists() and path.samefile(context.path):
-        raise CalibError(f"{path}: is the warehouse. Give the page another name, such as report.html.")
     replace_atomically(path, _page(context, contents_of(context)))
     return path.absolute()
 

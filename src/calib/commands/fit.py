@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 
 import msgspec
 import polars as pl
-import xxhash
 from threadpoolctl import threadpool_limits
 
 from calib.calibrate.fitting.assessment import fit_groups
@@ -14,12 +13,12 @@ from calib.calibrate.fitting.groups import batches, group_shapes
 from calib.calibrate.fitting.report import REPORT_COLUMNS
 from calib.calibrate.fitting.transfer import generation_errors, spreads
 from calib.calibrate.model_set import ModelSet
-from calib.calibrate.prediction.document import decode_model, encode_model, format_version
+from calib.calibrate.prediction.document import decode_model, encode_model
 from calib.commands.calibration import accuracy
 from calib.commands.context import Context
 from calib.commands.fit_inputs import fit_inputs
+from calib.commands.status import digest_inputs
 from calib.forecast.correction import learn_corrections
-from calib.settings import Settings
 from calib.version import __version__
 from calib.warehouse.columns import conform
 from calib.warehouse.errors import CalibError
@@ -53,7 +52,7 @@ def _calibrate(context: Context, jobs: int | None, scheduler: str | None) -> Cal
         accepted = calibrations.accepted_suspects(connection)
     if sources.is_empty():
         raise CalibError(f"{database.path}: there is nothing to fit. Run `calib ingest PATH` first.")
-    inputs_digest = _digest(sources, accepted, settings)
+    inputs_digest = digest_inputs(sources, accepted, settings)
     if latest and latest.inputs_digest == inputs_digest:
         return _unchanged(latest)
 
@@ -103,11 +102,6 @@ def _calibrate(context: Context, jobs: int | None, scheduler: str | None) -> Cal
 def _unchanged(latest: Calibration) -> Calibration:
     log.info("Nothing has changed since calibration %d.", latest.calibration_id)
     return latest
-
-
-def _digest(sources: pl.DataFrame, accepted: list[str], settings: Settings) -> str:
-    choices = (__version__, format_version(), settings.seed, settings.margin, settings.catalogue().devices)
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode((choices, sources.rows(), accepted), order="sorted"))
 
 
 def _disagreeing_sources(context: Context) -> list[str]:

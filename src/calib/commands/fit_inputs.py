@@ -6,6 +6,7 @@ from calib.calibrate.drift.state import training_frame
 from calib.calibrate.fitting import inputs
 from calib.commands.context import Context
 from calib.commands.history import History
+from calib.warehouse.plausible import PLAUSIBLE_TIME_US
 from calib.warehouse.store.observations import source_paths
 from calib.warehouse.store.repeats import distinct_calls
 
@@ -27,6 +28,6 @@ def training_shapes(context: Context) -> pl.DataFrame:
 def fit_inputs(context: Context) -> tuple[pl.DataFrame, pl.DataFrame, list[str]]:
     """The shapes that can be fitted, each job's calls of them, and warnings of what was left out."""
     shapes, warnings = inputs.usable_shapes(training_shapes(context))
-    read = context.read(distinct_calls, inputs.sources_with_repeats(shapes), inputs.PLAUSIBLE_US)
+    read = context.read(distinct_calls, inputs.sources_with_repeats(shapes), PLAUSIBLE_TIME_US)
     calls = inputs.current_calls(read, shapes)
     return inputs.with_repeats(shapes, calls), inputs.calls_by_job(calls.filter("is_trace")), warnings
