@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 
 from calib.forecast.correction import held_out_runs, learn_corrections, posterior
 from calib.forecast.correction.pooling import WIDTHS, Design, with_ages
-from calib.forecast.correction.posterior import Observations, fit_posterior, interval_quantile
+from calib.forecast.correction.posterior import Observations, Posterior, fit_posterior, interval_quantile
 from calib.forecast.correction.stored import read_corrections
 from calib.warehouse.errors import CalibError
 from tests.forecast.builders import (
@@ -240,3 +240,15 @@ def test_a_mixture_of_unknown_experts_is_neither_fitted_nor_forecast_as_a_dense_
     table = timed(UNSEEN).with_columns(n_params=47 * 10**7)
     assert "mixture of experts" in predict(table.with_columns(n_active_params=pl.lit("13e7")))["basis"].item()
     assert learn_corrections(table.with_columns(n_active_params=13e7), None, CATALOGUE).corrections == []
+
+
+def test_the_covariance_of_several_sites_is_the_inverse_of_their_whole_precision():
+    sites = [("h100_sxm", "east", "nemo"), ("h100_sxm", "west", "nemo"), ("a100_sxm_80gb", None, None)]
+    cases = pl.DataFrame(sites * 5, ["device", "cluster", "framework"], orient="row")
+    design = Design(cases.with_columns(pooled=True, age=pl.int_range(15) % 2, n_experts=0, n_layers=2, d_model=64))
+    rng, count = np.random.default_rng(0), len(design.widths)
+    gradient, information = rng.normal(size=(15, len(WIDTHS))), rng.uniform(10, 400, 15)
+    jacobian = np.column_stack([(design.thetas(unit) * gradient).sum(axis=1) for unit in np.eye(count)])
+    expected = np.linalg.inv(np.diag(design.widths**-2) + jacobian.T * information @ jacobian)
+    found = Posterior(design, np.zeros(count), np.zeros(15), gradient, information).covariance
+    assert found == pytest.approx(expected, abs=1e-10)

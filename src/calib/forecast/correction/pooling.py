@@ -103,6 +103,7 @@ class Design:
                 applies += [members] * len(own_widths)
             self.blocks.append(Block(rows["case"].to_numpy().astype(int), np.concatenate(places), np.stack(applies, 1)))
         self.cases, self.widths, self.parameters = len(cases), np.array(widths), np.array(parameters)
+        self.shared: Flags = np.bincount(np.concatenate([block.coefficients for block in self.blocks])) > 1
         self._onto_parameters = np.eye(len(names))[self.parameters]
 
     def thetas(self, coefficients: Floats) -> Floats:

@@ -68,10 +68,8 @@ class Posterior:
     @cached_property
     def covariance(self) -> Floats:
         """Laplace's approximation."""
-        precision = _precision(self.design, self.design.jacobians(self.gradient), self.information)
-        covariance, informed = np.diag(self.design.widths**2), _informed(precision)
-        covariance[np.ix_(informed, informed)] = np.linalg.inv(precision[np.ix_(informed, informed)])
-        return covariance
+        precision = _Precision(self.design, self.design.jacobians(self.gradient), self.information)
+        return precision.solve(np.eye(len(self.coefficients)))
 
     def variances(self) -> Floats:
         """Of each case's log time, from the doubt about the coefficients."""
@@ -82,16 +80,32 @@ class Posterior:
         return variances
 
 
-def _precision(design: Design, jacobians: list[Floats], information: Floats) -> Floats:
-    precision = np.diag(design.widths**-2.0)
-    for block, jacobian in zip(design.blocks, jacobians, strict=True):
-        precision[np.ix_(block.coefficients, block.coefficients)] += jacobian.T * information[block.cases] @ jacobian
-    return precision
+class _Precision:
+    """Most coefficients belong to one site. Each site's are eliminated apart, which leaves a small system to share."""
 
+    def __init__(self, design: Design, jacobians: list[Floats], information: Floats) -> None:
+        self._shared = design.shared
+        self._reduced = np.diag(design.widths[design.shared] ** -2.0)
+        self._sites = []
+        for block, jacobian in zip(design.blocks, jacobians, strict=True):
+            is_shared = design.shared[block.coefficients]
+            own, places = block.coefficients[~is_shared], design.shared.cumsum()[block.coefficients[is_shared]] - 1
+            gram = jacobian.T * information[block.cases] @ jacobian
+            by_own, by_shared = gram[~is_shared], gram[is_shared]
+            inverse = np.linalg.inv(by_own[:, ~is_shared] + np.diag(design.widths[own] ** -2.0))
+            coupling = inverse @ by_own[:, is_shared]
+            self._reduced[np.ix_(places, places)] += by_shared[:, is_shared] - by_shared[:, ~is_shared] @ coupling
+            self._sites.append((own, places, inverse, coupling))
 
-def _informed(precision: Floats) -> Indices:
-    """The coefficients that some run depends on. The others keep their priors, and are left out to save time."""
-    return np.flatnonzero(np.count_nonzero(precision, axis=0) > 1)
+    def solve(self, slopes: Floats) -> Floats:
+        """The inverse times a vector or a matrix."""
+        solution, reduced = np.empty_like(slopes), slopes[self._shared]
+        for own, places, _, coupling in self._sites:
+            reduced[places] -= coupling.T @ slopes[own]
+        solution[self._shared] = shared = np.linalg.solve(self._reduced, reduced)
+        for own, places, inverse, coupling in self._sites:
+            solution[own] = inverse @ slopes[own] - coupling @ shared[places]
+        return solution
 
 
 def fit_posterior(
@@ -137,12 +151,11 @@ def _linear_move(
     move, change = np.zeros_like(start), np.zeros(design.cases)
     for _ in range(REWEIGHTINGS):
         robust = 2 * weights / (scales**2 + (errors + change[cases]) ** 2)
-        precision = _precision(design, jacobians, design.by_case(cases, robust))
+        precision = _Precision(design, jacobians, design.by_case(cases, robust))
         pull, slope = design.by_case(cases, robust * errors), start / design.widths**2
         for block, jacobian in zip(design.blocks, jacobians, strict=True):
             slope[block.coefficients] += pull[block.cases] @ jacobian
-        move, informed = -start, _informed(precision)
-        move[informed] = -np.linalg.solve(precision[np.ix_(informed, informed)], slope[informed])
+        move = -precision.solve(slope)
         for block, jacobian in zip(design.blocks, jacobians, strict=True):
             change[block.cases] = jacobian @ move[block.coefficients]
     return move
