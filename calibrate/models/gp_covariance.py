@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
@@ -17,6 +18,8 @@ LEAST_NOISE = 0.002  # keeps the covariance invertible on data with no noise
 # Degrees of freedom of a block's Student t likelihood. Some neighbourhoods hold cliffs between kernels, and under a
 # Gaussian those few would decide the scales of all.
 BLOCK_FREEDOM, GAUSSIAN_FREEDOM = 4.0, 1e6
+LEAST_DISTANCE = 1e-7  # about the rounding error of `distances`
+STACKED_BLOCKS = 12  # at once, so that their matrices stay in the cache
 MAX_STEPS = 12
 SETTLED = 0.05  # the expected gain in log likelihood below which a search ends
 
@@ -59,45 +62,9 @@ def prior_kernel(features: int) -> Kernel:
 def distances(left: Array, right: Array) -> Array:
     """All distances between two sets of coordinates, or between two stacks of such sets."""
     squares: Array = left @ np.swapaxes(-2 * right, -1, -2)
-    squares += np.einsum("...i,...i", left, left)[..., :, None]
-    squares += np.einsum("...i,...i", right, right)[..., None, :]
-    return np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
-
-
-def _squared_gaps(block: Points, active: Indices) -> Array:
-    """For each active feature, the squared difference between each two points."""
-    columns = np.column_stack([block.features, block.categories]).T[active]
-    gaps: Array = (columns[:, :, None] - columns[:, None, :]) ** 2
-    if active[-1] == block.features.shape[1]:
-        gaps[-1] = gaps[-1] > 0
-    return gaps
-
-
-def _assess(logs: Array, freedom: float, gaps: Array, residuals: Array) -> tuple[float, Array, Array]:
-    """One block's log likelihood, its gradient, and its average information, which stands in for the curvature."""
-    size, precisions = len(residuals), np.exp(-2 * logs[:-2])
-    signal_variance, noise_variance = np.exp(2 * logs[-2:])
-    distance = np.sqrt(precisions @ gaps.reshape(len(gaps), -1)).reshape(size, size)
-    smooth = signal_variance * np.exp(-distance)
-    inverse, log_determinant = invert(smooth + (noise_variance + LEAST_NOISE**2) * np.eye(size))
-    weights = inverse @ residuals
-    misfit = float(residuals @ weights)
-    weights *= np.sqrt((freedom + size) / (freedom + misfit))
-
-    by_length = smooth / np.maximum(distance, np.finfo(float).eps)
-    pushes = np.vstack(
-        [
-            precisions[:, None] * np.einsum("fij,ij->fi", gaps, by_length * weights),
-            2 * smooth @ weights,
-            2 * noise_variance * weights,
-        ]
-    )
-    traces = np.append(
-        precisions * (gaps.reshape(len(gaps), -1) @ (by_length * inverse).ravel()),
-        [2 * np.vdot(smooth, inverse), 2 * noise_variance * inverse.trace()],
-    )
-    likelihood = -((freedom + size) * float(np.log1p(misfit / freedom)) + log_determinant) / 2
-    return likelihood, (pushes @ weights - traces) / 2, pushes @ inverse @ pushes.T / 2
+    squares += np.vecdot(left, left)[..., :, None]
+    squares += np.vecdot(right, right)[..., None, :]
+    return np.sqrt(np.abs(squares, out=squares), out=squares)
 
 
 def invert(covariance: Array) -> tuple[Array, float]:
@@ -109,6 +76,49 @@ def invert(covariance: Array) -> tuple[Array, float]:
     return root_inverse.T @ root_inverse, 2 * float(np.log(factor.diagonal()).sum())
 
 
+class _Blocks:
+    """A stack of blocks of one size. Arrays are by block, shape and then coordinate or shape."""
+
+    def __init__(self, points: Points, residuals: Array, rows: Indices, active: Indices) -> None:
+        features, categories = points.features.shape[1], int(points.categories.max()) + 1
+        unscaled = Kernel(np.ones(features + 1), 0, 0).place(points.take(rows.ravel()), categories)
+        # Which active length scales each coordinate. All the categories' corners share one.
+        owners = np.minimum(np.arange(unscaled.shape[1]), features)[:, None] == active
+        places = unscaled[:, owners.any(axis=1)].reshape(*rows.shape, -1)
+        self._places, self._residuals = places - places[:, :1], residuals[rows][..., None]
+        self._owners = owners[owners.any(axis=1)].astype(float)
+
+    def assess(self, logs: Array, freedom: float) -> tuple[float, Array, Array]:
+        """The log likelihood, its gradient, and its average information, which stands in for the curvature."""
+        places, size = self._places * (self._owners @ np.exp(-logs[:-2])), self._places.shape[1]
+        signal_variance, noise_variance = np.exp(2 * logs[-2:])
+        distance = np.maximum(distances(places, places), LEAST_DISTANCE)
+        smooth = np.exp(2 * logs[-2] - distance)
+        covariance = smooth.copy()
+        np.einsum("bii->bi", covariance)[:] = signal_variance + noise_variance + LEAST_NOISE**2
+        inverses, log_determinants = zip(*map(invert, covariance), strict=True)
+        inverse = np.array(inverses)
+        weights = inverse @ self._residuals
+        misfits = (self._residuals * weights).sum(axis=1, keepdims=True)
+        weights *= np.sqrt((freedom + size) / (freedom + misfits))
+
+        # The covariance's slope by a log length is `by_length` times the squared gaps along it. With (x − y)² expanded,
+        # its sums are matrix products, and no gap is ever held.
+        by_length, squares = np.divide(smooth, distance, out=distance), places**2
+        gaps = by_length @ (weights * squares) - 2 * places * (by_length @ (weights * places))
+        gaps += squares * (by_length @ weights)
+        pushes = np.dstack([gaps @ self._owners, 2 * (smooth @ weights), 2 * noise_variance * weights])
+        by_length *= inverse
+        gap_traces = squares * (by_length @ np.ones_like(weights)) - places * (by_length @ places)
+        traces = 2 * np.append(
+            gap_traces.sum(axis=(0, 1)) @ self._owners,
+            [np.vdot(smooth, inverse), noise_variance * np.einsum("bii->", inverse)],
+        )
+        likelihood = -((freedom + size) * np.log1p(misfits / freedom).sum() + sum(log_determinants)) / 2
+        information = np.tensordot(pushes, inverse @ pushes, ((0, 1), (0, 1))) / 2
+        return float(likelihood), ((pushes * weights).sum(axis=(0, 1)) - traces) / 2, information
+
+
 def fit_kernel(points: Points, residuals: Array, blocks: Sequence[Indices], start: Kernel | None = None) -> Kernel:
     """The most probable scales, treating blocks of shapes as independent. A constant feature keeps its prior."""
     prior = prior_kernel(points.features.shape[1])
@@ -116,12 +126,17 @@ def fit_kernel(points: Points, residuals: Array, blocks: Sequence[Indices], star
     if not len(active):
         return prior
     centre, logs = (np.log([*each.lengths[active], each.signal, each.noise]) for each in (prior, start or prior))
-    data = [(_squared_gaps(points.take(rows), active), residuals[rows]) for rows in blocks]
+    alike = (np.array(list(rows)) for _, rows in groupby(blocks, len))
+    stacks = [
+        _Blocks(points, residuals, rows[first : first + STACKED_BLOCKS], active)
+        for rows in alike
+        for first in range(0, len(rows), STACKED_BLOCKS)
+    ]
     freedom = BLOCK_FREEDOM if len(blocks) > 1 else GAUSSIAN_FREEDOM
 
     def assess(logs: Array) -> tuple[float, Array, Array]:
         likelihood, gradient, information = map(
-            sum, zip(*(_assess(logs, freedom, *block) for block in data), strict=True)
+            sum, zip(*(stack.assess(logs, freedom) for stack in stacks), strict=True)
         )
         moved = (logs - centre) / PRIOR_WIDTH
         curvature = information + np.eye(len(logs)) / PRIOR_WIDTH**2

@@ -21,6 +21,7 @@ LENGTH_OCTAVES = 4.0
 WILD_RESIDUAL = 0.5  # a call this far from the base says half as much about its neighbours
 MOST_CORRECTING_CALLS = 800  # of one operation on one device
 LOG_SCALE_LIMIT = 50.0
+STEP_TOLERANCE = 1e-3  # of the descent; the next step makes up the rest
 
 
 def evaluate(start_us: Array, log_scales: Array) -> BaseValue:
@@ -32,13 +33,34 @@ def evaluate(start_us: Array, log_scales: Array) -> BaseValue:
     return BaseValue(np.log(time_us), shares, floor_us + serial_us, compute_us, memory_us, busy_us)
 
 
+class _StepSolver:
+    """The curvature changes little between steps, so the first one's factors precondition conjugate gradients."""
+
+    def __init__(self, stiffness: Array) -> None:
+        self._stiffness = stiffness
+        self._factors: Any = None
+
+    def step(self, slopes: Any, precisions: Array, descent: Array) -> Array:
+        from scipy import sparse
+        from scipy.sparse.linalg import LinearOperator, cg, splu
+
+        weighted, shape = slopes.T @ sparse.diags_array(precisions), (len(descent), len(descent))
+        if self._factors is None:
+            first = (weighted @ slopes + sparse.diags_array(self._stiffness)).tocsc()
+            self._factors = splu(first, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+        curvature = LinearOperator(shape, lambda move: weighted @ (slopes @ move) + self._stiffness * move, dtype=float)
+        step: Array = cg(
+            curvature, descent, rtol=STEP_TOLERANCE, M=LinearOperator(shape, self._factors.solve, dtype=float)
+        )[0]
+        return step
+
+
 def fit_weights(traits: Any, start_us: Array, log_us: Array, variances: Array, prior_sds: Array) -> Array:
     """The most probable weights under a soft-L1 loss, by Gauss-Newton.
 
     `traits` is sparse, with a row for each part of each call and a column for each weight.
     """
     from scipy import sparse
-    from scipy.sparse.linalg import splu
 
     calls, parts = start_us.shape
     stiffness = prior_sds**-2
@@ -51,12 +73,11 @@ def fit_weights(traits: Any, start_us: Array, log_us: Array, variances: Array, p
     weights = np.zeros(len(prior_sds))
     loss, base, precisions = assess(weights)
     by_call = np.arange(calls * parts), np.arange(0, calls * parts + 1, parts)
+    solver = _StepSolver(stiffness)
     for _ in range(MAX_STEPS):
         slopes = sparse.csr_array((base.slopes.ravel(), *by_call)) @ traits
-        weighted = slopes.T @ sparse.diags_array(precisions)
-        descent = weighted @ (log_us - base.log_us) - stiffness * weights
-        curvature = (weighted @ slopes + sparse.diags_array(stiffness)).tocsc()
-        step = splu(curvature, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}).solve(descent)
+        descent = (precisions * (log_us - base.log_us)) @ slopes - stiffness * weights
+        step = solver.step(slopes, precisions, descent)
         if step @ descent <= SETTLED * loss:
             break
         step /= max(1, np.abs(step).max() / MAX_LOG_STEP)
