@@ -1,6 +1,6 @@
 """All the models of one calibration, and the predictions that they give together."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import isnan
 from typing import Any
 
@@ -9,15 +9,20 @@ import numpy as np
 import polars as pl
 
 from calib.calibrate.models.model import INTERVAL_SIDES
+from calib.calibrate.models.shape_arrays import Shapes
 from calib.calibrate.models.traced import TraceModel
 from calib.calibrate.prediction.answers import Answer, Answerer
 from calib.calibrate.prediction.document import FORMAT, Document, StoredModel, decode_document, format_version
-from calib.calibrate.prediction.requests import InvalidRows, read_requests
+from calib.calibrate.prediction.requests import Cells, InvalidRows, read_requests
 from calib.calibrate.prediction.selection import SeriesQuery
 from calib.calibrate.prediction.series import FittedSeries, LabelledModel, series_of, traced_series_of
 from calib.calibrate.prediction.spread import Spreads
-from calib.warehouse.columns import FLAG, TEXT
+from calib.warehouse.columns import FLAG, REAL, TEXT
 from calib.warehouse.devices import Catalogue
+
+ANSWER_COLUMNS = {**dict.fromkeys(INTERVAL_SIDES, REAL), "extrapolated": FLAG, "basis": TEXT}
+
+Answers = Callable[[SeriesQuery, Shapes], Iterator[Answer]]
 
 
 class ModelSet:
@@ -77,12 +82,20 @@ class ModelSet:
         """As `predict`, but only from each device's own benchmarks of the operation: never from traces or borrowed."""
         return self._tabulate(table, self._answerer.from_benchmarks)
 
-    def _tabulate(
-        self, table: pl.DataFrame, answers_to: Callable[[SeriesQuery, pl.DataFrame], Iterator[Answer]]
-    ) -> pl.DataFrame:
-        log_us, log_half_width, outside = np.full((3, len(table)), np.nan)
-        basis = np.empty(len(table), dtype=object)
-        for asked in read_requests(table, self.catalogue):
+    def predict_one(self, shape: Mapping[str, object]) -> dict[str, Any]:
+        """What `predict` adds to a table of one row, without the cost of a frame."""
+        columns = self._answer({name: [cell] for name, cell in shape.items()}, self._answerer.answer)
+        return {name: cell for name, [cell] in columns.items()}
+
+    def _tabulate(self, table: pl.DataFrame, answers_to: Answers) -> pl.DataFrame:
+        answers = pl.DataFrame(self._answer(table.to_dict(), answers_to), ANSWER_COLUMNS)
+        return pl.DataFrame([*(column for column in table if column.name not in ANSWER_COLUMNS), *answers])
+
+    def _answer(self, table: Mapping[str, Cells], answers_to: Answers) -> dict[str, list[Any]]:
+        requests = list(read_requests(table, self.catalogue))
+        log_us, log_half_width, outside = np.full((3, len(table["op"])), np.nan)
+        basis = np.empty(len(log_us), dtype=object)
+        for asked in requests:
             if isinstance(asked, InvalidRows):
                 basis[asked.rows] = asked.problem
                 continue
@@ -90,18 +103,15 @@ class ModelSet:
                 rows = asked.rows[answer.rows]
                 basis[rows] = answer.basis
                 if found := answer.prediction:
-                    log_us[rows], log_half_width[rows], outside[rows] = (
-                        found.log_us,
-                        found.log_half_width,
-                        found.extrapolated,
-                    )
+                    log_us[rows], log_half_width[rows] = found.log_us, found.log_half_width
+                    outside[rows] = found.extrapolated
         with np.errstate(over="ignore"):
-            numbers = {name: np.exp(log_us + side * log_half_width) for name, side in INTERVAL_SIDES.items()}
-        answers = [pl.Series(name, values, nan_to_null=True) for name, values in numbers.items()]
-        flags = [None if isnan(flag) else flag > 0 for flag in outside.tolist()]
-        answers += [pl.Series("extrapolated", flags, FLAG), pl.Series("basis", basis.tolist(), TEXT)]
-        replaced = {answer.name for answer in answers}
-        return pl.DataFrame([*(column for column in table if column.name not in replaced), *answers])
+            times_us = {name: np.exp(log_us + side * log_half_width) for name, side in INTERVAL_SIDES.items()}
+        return {
+            **{name: [None if isnan(cell) else cell for cell in cells.tolist()] for name, cells in times_us.items()},
+            "extrapolated": [None if isnan(flag) else flag > 0 for flag in outside.tolist()],
+            "basis": basis.tolist(),
+        }
 
 
 def _name(labelled: LabelledModel) -> tuple[str, ...]:

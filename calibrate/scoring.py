@@ -49,7 +49,7 @@ def score_predictions(table: pl.DataFrame, by: Sequence[str] | None, catalogue: 
     filled = [name for name in table.columns if table[name].null_count() < len(table)]
     groups = [name for name in kind.groups if name in filled] if by is None else list(dict.fromkeys(by))
     _check_groups(groups, table, kind)
-    names = [pl.Series(name, stored_names(table, name, catalogue), TEXT) for name in RESPELT if name in filled]
+    names = [pl.Series(name, stored_names(table[name], name, catalogue), TEXT) for name in RESPELT if name in filled]
     numbers = table.with_columns(*names, _numbers(table, kind.measured), _numbers(table, kind.predicted))
     usable = numbers.filter(pl.col(kind.measured, kind.predicted).is_finite(), pl.col(kind.measured) > 0)
     if usable.is_empty():

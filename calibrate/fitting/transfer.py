@@ -12,6 +12,7 @@ from calib.calibrate.model_set import ModelSet
 from calib.calibrate.models.design import datasheet_rates
 from calib.calibrate.models.model import Prediction
 from calib.calibrate.models.physics import Array
+from calib.calibrate.models.shape_arrays import Shapes
 from calib.calibrate.models.traced import TracedSeries, refit_without
 from calib.calibrate.prediction.borrowing import FEW_SHAPES, has_datasheet
 from calib.calibrate.prediction.selection import SeriesQuery, assign_series, closest
@@ -54,9 +55,10 @@ def benchmarked_calls(models: ModelSet) -> Iterator[tuple[Family, Prediction, Ar
         alike = [series for series in benchmarks if (series.device, series.op) == (traced.device, traced.op)]
         if candidates := closest(SeriesQuery(traced.op, traced.dtype, traced.device), alike):
             calls = _sample(traced, models.seed)
-            for series, rows in assign_series(calls, candidates):
-                if len(part := calls[rows].filter(~series.model.on_unmeasured_link(calls[rows]))):
-                    yield series.model.family, series.model.predict(part), np.log(part["time_us"].to_numpy())
+            shapes, log_us = Shapes.of(calls), np.log(calls["time_us"].to_numpy())
+            for series, chosen in assign_series(shapes, candidates):
+                if len(rows := chosen[~series.model.on_unmeasured_link(shapes)[chosen]]):
+                    yield series.model.family, series.model.predict(shapes.take(rows)), log_us[rows]
 
 
 def _name(series: FittedSeries) -> tuple[str | None, ...]:

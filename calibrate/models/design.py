@@ -1,6 +1,5 @@
 """Shapes as the arrays that a fit works on, and the rates of the device that they ran on."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -16,11 +15,9 @@ from calib.calibrate.models.gemm import CONVOLUTION, GEMM
 from calib.calibrate.models.memory import MEMORY
 from calib.calibrate.models.physics import Array, Columns, Indices, Physics, Rate
 from calib.calibrate.models.roofline import BaseValue, evaluate, part_membership
-from calib.warehouse import operations
-from calib.warehouse.columns import SHAPE_COLUMNS, TEXT
 from calib.warehouse.devices import Count, Device, Positive
 from calib.warehouse.operations import FAMILIES
-from calib.warehouse.shapes import DIMENSIONS, SHAPES, Family
+from calib.warehouse.shapes import SHAPES, Family
 
 PHYSICS: dict[Family, Physics] = {
     "gemm": GEMM,
@@ -36,7 +33,6 @@ SIZES: dict[Family, tuple[str, ...]] = {
     "convolution": ("flops",),
     "memory": (),
 }
-SHAPE_SCHEMA = {"op": TEXT, "operator": TEXT, **SHAPE_COLUMNS}
 ASSUMED_SMS = 108  # it only shapes a feature, which the correction ignores if it explains nothing
 RATE_QUANTILE = 0.9  # of the shapes' achieved rates: near the best, but not one mistimed call
 # From a CPU's balance to a tensor core's. It bounds the rate that a series' shapes don't reveal.
@@ -78,65 +74,6 @@ def numeric_columns(family: Family) -> list[str]:
     return [name for name in (*SHAPES[family], *SIZES[family]) if name != "operator"]
 
 
-def shape_keys(shapes: pl.DataFrame, family: Family) -> pl.DataFrame:
-    """The columns that tell a model's shapes apart, with their defaults."""
-    return pl.DataFrame([_key_column(shapes, name) for name in key_names(family)])
-
-
-def key_rows(shapes: pl.DataFrame, family: Family) -> Iterator[tuple[object, ...]]:
-    """The rows of `shape_keys`, without the cost of a frame."""
-    return zip(*(_key_column(shapes, name).to_list() for name in key_names(family)), strict=True)
-
-
-def key_names(family: Family) -> tuple[str, ...]:
-    """The columns of `shape_keys`."""
-    return ("op", *SHAPES[family])
-
-
-def _key_column(shapes: pl.DataFrame, name: str) -> pl.Series:
-    kind = SHAPE_SCHEMA[name]
-    column: pl.Series | None = shapes.get_column(name, default=None)
-    if column is None:
-        column = pl.Series(name, dtype=kind).clear(len(shapes))
-    column = column if column.dtype == kind else column.cast(kind)
-    if not column.has_nulls() or name not in DIMENSIONS:
-        return column
-    default = DIMENSIONS[name].default
-    if isinstance(default, str):
-        return column.zip_with(column.is_not_null(), _key_column(shapes, default))
-    if DIMENSIONS[name].is_flag:
-        return column.fill_null(bool(default))
-    return column if default is None else column.fill_null(default)
-
-
-@cache
-def _constants(family: Family, dtype: str | None) -> list[pl.Expr]:
-    """The sizes' definitions mention every family's columns."""
-    absent = [pl.lit(None, kind).alias(name) for name, kind in SHAPE_COLUMNS.items() if name not in SHAPES[family]]
-    return [*absent, pl.lit(dtype, TEXT).alias("dtype")]
-
-
-@cache
-def _expressions(family: Family) -> list[pl.Expr]:
-    numbers = [pl.col(name).cast(pl.Float64) for name in SHAPES[family] if name != "operator"]
-    sizes = {"flops": operations.flops, "memory_bytes": operations.memory_bytes, "link_bytes": operations.link_bytes}
-    element_bytes = [operations.element_bytes().alias("element_bytes")] if family == "gemm" else []
-    category = PHYSICS[family].category
-    names = [pl.col(category).fill_null("")] if category else []
-    return [*numbers, *(sizes[size]() for size in SIZES[family]), *element_bytes, *names]
-
-
-def shape_columns(keys: pl.DataFrame, family: Family, dtype: str | None) -> Columns:
-    """The result of `shape_keys`, with its sizes, as arrays. No window is NaN."""
-    if family == "memory":  # it has no sizes to work out, and planning a query would take longer than its prediction
-        operators = np.array([name or "" for name in keys.get_column("operator").to_list()], dtype=object)
-        return {name: keys.get_column(name).to_numpy().astype(float) for name in SHAPES[family][1:]} | {
-            "operator": operators
-        }
-    chosen = keys.lazy().with_columns(_constants(family, dtype)).select(_expressions(family)).collect()
-    return {column.name: column.to_numpy() for column in chosen}
-
-
 @dataclass(frozen=True, slots=True)
 class Design:
     """One row per shape: its amount of each term, its features and its category."""
@@ -166,16 +103,21 @@ class Design:
 
     def base(self, rates: Rates, parameters: Array) -> BaseValue:
         """The physical base at these shapes."""
-        return evaluate(parameters, self.terms_us(rates), part_membership(self.physics))
+        return evaluate(parameters, self.terms_us(rates), _membership(self.family))
+
+
+@cache
+def _membership(family: Family) -> Array:
+    return part_membership(PHYSICS[family])
 
 
 def design_of(columns: Columns, family: Family, sms: int) -> Design:
     """Apply a family's physics to shapes."""
     physics = PHYSICS[family]
     amounts, features = physics.amounts(columns, sms), physics.features(columns, sms)
-    table = np.column_stack([amounts[name] for name in physics.terms])
+    table = np.array([amounts[name] for name in physics.terms], dtype=float).T
     categories = columns[physics.category] if physics.category else np.full(len(table), "", dtype=object)
-    return Design(family, table, np.column_stack(list(features.values())).astype(float), categories)
+    return Design(family, table, np.array(list(features.values()), dtype=float).T, categories)
 
 
 @cache

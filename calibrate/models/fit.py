@@ -8,14 +8,13 @@ from calib.calibrate.models.design import (
     design_of,
     family_of,
     missing_rates,
-    shape_columns,
-    shape_keys,
     usual_rates,
 )
 from calib.calibrate.models.model import INTERVAL_SIDES, UNMEASURED_LINK_LOG_HALF_WIDTH, CostModel
 from calib.calibrate.models.physics import Array, Indices
 from calib.calibrate.models.regression import FittedParameters, length_names
 from calib.calibrate.models.roofline import starting_parameters
+from calib.calibrate.models.shape_arrays import Shapes, sized_columns
 from calib.calibrate.models.validation import UNTESTED_REACH, cross_validate, interval_reach, learn_series
 from calib.warehouse.columns import WHOLE, conform
 from calib.warehouse.devices import Device
@@ -26,11 +25,13 @@ class _Problem:
 
     def __init__(self, shapes: pl.DataFrame, device: Device) -> None:
         self.family, self.dtype = family_of(shapes), shapes["dtype"][0]
-        keys = shape_keys(shapes, self.family)
+        keys = Shapes.of(shapes).keys(self.family)
         self.order = keys.select(pl.arg_sort_by(*keys.columns, shapes["time_us"])).to_series().to_numpy()
         self.keys, self.rows = keys[self.order], conform(shapes, {"calls": WHOLE})[self.order]
         self.datasheet = datasheet_rates(device, self.dtype)
-        self.design = design_of(shape_columns(self.keys, self.family, self.dtype), self.family, self.datasheet.sms)
+        self.design = design_of(
+            sized_columns(Shapes.of(self.keys), self.family, self.dtype), self.family, self.datasheet.sms
+        )
         self.log_us = np.log(self.rows["time_us"].to_numpy())
 
     def model(self, learned: FittedParameters, reach: float) -> CostModel:
@@ -105,6 +106,6 @@ def datasheet_us(shapes: pl.DataFrame, device: Device) -> Array:
         family, dtype = family_of(part), part["dtype"][0]
         rates = datasheet_rates(device, dtype)
         if not missing_rates(family, rates):
-            design = design_of(shape_columns(shape_keys(part, family), family, dtype), family, rates.sms)
+            design = design_of(sized_columns(Shapes.of(part), family, dtype), family, rates.sms)
             times_us[part["_row"].to_numpy()] = np.exp(design.base(rates, starting_parameters(design.physics)).log_us)
     return times_us

@@ -7,22 +7,13 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from calib.calibrate.models.design import (
-    PHYSICS,
-    SHAPE_SCHEMA,
-    Design,
-    Rates,
-    design_of,
-    key_names,
-    key_rows,
-    shape_columns,
-    shape_keys,
-)
+from calib.calibrate.models.design import PHYSICS, Design, Rates, design_of
 from calib.calibrate.models.gp_covariance import Kernel
-from calib.calibrate.models.physics import Array, Columns, Flags
+from calib.calibrate.models.physics import Array, Columns, Flags, Indices
 from calib.calibrate.models.ranges import MeasuredRanges
 from calib.calibrate.models.regression import FittedParameters, Regression, length_names
 from calib.calibrate.models.roofline import BaseValue
+from calib.calibrate.models.shape_arrays import SHAPE_SCHEMA, Key, Shapes, ShapeTable, key_names, sized_columns
 from calib.warehouse.devices import Count, Positive
 from calib.warehouse.shapes import Family
 
@@ -79,41 +70,42 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         """The shapes that it was fitted to."""
         return len(self.time_us)
 
-    def predict_us(self, shapes: pl.DataFrame) -> Array:
+    def predict_us(self, shapes: ShapeTable) -> Array:
         """The times of shapes: a frame of `op` and the family's shape columns."""
         return np.exp(self.predict(shapes).log_us) if len(shapes) else np.empty(0)
 
-    def predict(self, shapes: pl.DataFrame, rates: Rates | None = None) -> Prediction:
+    def predict(self, shapes: ShapeTable, rates: Rates | None = None) -> Prediction:
         """Times with intervals. With `rates`, those of another device that is as efficient as this one."""
-        keys, used = shape_keys(shapes, self.family), rates or self.rates
-        columns = shape_columns(keys, self.family, self.dtype)
+        shapes, used = Shapes.of(shapes), rates or self.rates
+        columns = self._columns_of(shapes)
         log_us, log_sd = self._regression.at(design_of(columns, self.family, used.sms), used)
         octaves = self._ranges.octaves_outside(columns)
         log_half_width = np.hypot(self.reach * log_sd, LOG_HALF_WIDTH_PER_OCTAVE_OUTSIDE * octaves)
         if self.family == "collective":
-            log_half_width = np.hypot(log_half_width, UNMEASURED_LINK_LOG_HALF_WIDTH * self.on_unmeasured_link(keys))
-        trust, own_log_us = self._own_measurements(keys) if rates is None else (np.zeros(len(shapes)), log_us)
+            log_half_width = np.hypot(log_half_width, UNMEASURED_LINK_LOG_HALF_WIDTH * self.on_unmeasured_link(shapes))
+        trust, own_log_us = self._own_measurements(shapes) if rates is None else (np.zeros(len(shapes)), log_us)
         return Prediction(log_us + trust * (own_log_us - log_us), log_half_width, octaves, trust > 0)
 
-    def covers(self, shapes: pl.DataFrame) -> Flags:
+    def covers(self, shapes: ShapeTable) -> Flags:
         """Whether each shape lies inside the measured range of every dimension and size."""
         return self.octaves_outside(shapes) <= 0
 
-    def has_measured(self, shapes: pl.DataFrame) -> Flags:
+    def has_measured(self, shapes: ShapeTable) -> Flags:
         """Whether each shape was measured."""
-        return np.array([key in self._rows for key in key_rows(shapes, self.family)], dtype=bool)
+        return self._measured_rows(Shapes.of(shapes)) >= 0
 
-    def octaves_outside(self, shapes: pl.DataFrame) -> Array:
+    def octaves_outside(self, shapes: ShapeTable) -> Array:
         """How far each shape lies beyond the measured range of some dimension or size."""
         return self._ranges.octaves_outside(self._columns_of(shapes))
 
-    def on_unmeasured_link(self, shapes: pl.DataFrame) -> Flags:
+    def on_unmeasured_link(self, shapes: ShapeTable) -> Flags:
         """Whether each shape crosses nodes though no measured one did, or stays inside one though none did."""
         if self.family != "collective":
             return np.zeros(len(shapes), dtype=bool)
-        return ~np.isin(shapes["nodes"].to_numpy() > 1, self._columns["nodes"] > 1)
+        inside, across = self._links_measured
+        return np.where(Shapes.of(shapes).cross_nodes, not across, not inside)
 
-    def explain(self, shapes: pl.DataFrame) -> tuple[Columns, BaseValue]:
+    def explain(self, shapes: ShapeTable) -> tuple[Columns, BaseValue]:
         """The shapes' dimensions and sizes, and what the physical base alone makes of them."""
         columns = self._columns_of(shapes)
         return columns, design_of(columns, self.family, self.rates.sms).base(self.rates, self._learned.parameters)
@@ -124,8 +116,8 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         stored = pl.DataFrame(self.shapes, {name: SHAPE_SCHEMA[name] for name in self.shapes})
         return stored.with_columns(time_us=pl.Series(self.time_us, dtype=pl.Float64), calls=pl.Series(self.calls))
 
-    def _columns_of(self, shapes: pl.DataFrame) -> Columns:
-        return shape_columns(shape_keys(shapes, self.family), self.family, self.dtype)
+    def _columns_of(self, shapes: ShapeTable) -> Columns:
+        return sized_columns(Shapes.of(shapes), self.family, self.dtype)
 
     @cached_property
     def _columns(self) -> Columns:
@@ -153,11 +145,18 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return MeasuredRanges(self._columns, self.family)
 
     @cached_property
-    def _rows(self) -> dict[tuple[object, ...], int]:
-        return {
-            key: row
-            for row, key in enumerate(zip(*(self.shapes[name] for name in key_names(self.family)), strict=True))
-        }
+    def _links_measured(self) -> Flags:
+        """Whether any collective stayed inside a node, and whether any crossed nodes."""
+        return np.isin([False, True], self._columns["nodes"] > 1)
+
+    @cached_property
+    def _rows(self) -> dict[Key, int]:
+        keys = zip(*(self.shapes[name] for name in key_names(self.family)), strict=True)
+        return {key: row for row, key in enumerate(keys)}
+
+    def _measured_rows(self, shapes: Shapes) -> Indices:
+        """Each shape's position among the measured ones, or -1."""
+        return np.array([self._rows.get(key, -1) for key in shapes.rows(key_names(self.family))], dtype=np.intp)
 
     @cached_property
     def _trust(self) -> Array:
@@ -172,6 +171,6 @@ class CostModel(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def _log_us(self) -> Array:
         return np.log(self.time_us)
 
-    def _own_measurements(self, keys: pl.DataFrame) -> tuple[Array, Array]:
-        rows = np.array([self._rows.get(key, -1) for key in keys.iter_rows()])
+    def _own_measurements(self, shapes: Shapes) -> tuple[Array, Array]:
+        rows = self._measured_rows(shapes)
         return self._trust[rows] * (rows >= 0), self._log_us[rows]

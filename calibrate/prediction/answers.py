@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import polars as pl
 
 from calib.calibrate.models.model import NORMAL_REACH, Prediction
 from calib.calibrate.models.physics import Indices
+from calib.calibrate.models.shape_arrays import Shapes
 from calib.calibrate.prediction.borrowing import (
     FEW_SHAPES,
     OTHER_OP_LOG_SD,
@@ -50,24 +50,24 @@ class Answerer:
         for each in series:
             self._by_device.setdefault(each.device, []).append(each)
 
-    def answer(self, request: SeriesQuery, shapes: pl.DataFrame) -> Iterator[Answer]:
+    def answer(self, request: SeriesQuery, shapes: Shapes) -> Iterator[Answer]:
         """Every row, once."""
         left = np.arange(len(shapes))
         for series in self._with_repeats(request):
-            traced = series.model.has_measured(_some(shapes, left))
+            traced = series.model.has_measured(shapes.take(left))
             if len(rows := left[traced]):
                 basis = f"{describe_choice(request, series)}; from the call's own repeats"
-                yield Answer(rows, series.model.predict(_some(shapes, rows)), basis)
+                yield Answer(rows, series.model.predict(shapes.take(rows)), basis)
             if not len(left := left[~traced]):
                 return
         yield from self._from_models(request, shapes, left)
 
-    def from_benchmarks(self, request: SeriesQuery, shapes: pl.DataFrame) -> Iterator[Answer]:
+    def from_benchmarks(self, request: SeriesQuery, shapes: Shapes) -> Iterator[Answer]:
         """Every row, from nothing but the device's benchmarks of the operation."""
         pool = [each for each in self._on_device(request, true_costs=True) if each.is_benchmark]
         if candidates := closest(request, [series for series in pool if series.op == request.op]):
             for series, rows in assign_series(shapes, candidates):
-                yield Answer(rows, series.model.predict(shapes[rows]), describe_choice(request, series))
+                yield Answer(rows, series.model.predict(shapes.take(rows)), describe_choice(request, series))
         else:
             yield Answer(np.arange(len(shapes)), None, f"no benchmark of {request.op} on {request.device}")
 
@@ -92,14 +92,14 @@ class Answerer:
         labels = (request.cluster, request.framework)
         return sorted(found, key=lambda series: ((series.cluster, series.framework) != labels, -series.shapes))
 
-    def _from_models(self, request: SeriesQuery, shapes: pl.DataFrame, rows: Indices) -> Iterator[Answer]:
+    def _from_models(self, request: SeriesQuery, shapes: Shapes, rows: Indices) -> Iterator[Answer]:
         """From the device's true costs; else from other devices' true costs; else from its inexact times."""
         pool = self._on_device(request, true_costs=True)
         own = [each for each in pool if request.timing and each.op == request.op and each.is_from_jobs]
         from_jobs = _candidates(request, own)
         others = _candidates(request, [each for each in pool if not each.is_from_jobs]) if from_jobs else []
         if request.is_from_a_job and from_jobs and others:
-            near = nearer_to_jobs(_some(shapes, rows), from_jobs[0], others[0])
+            near = nearer_to_jobs(shapes.take(rows), from_jobs[0], others[0])
             yield from self._from_candidates(request, from_jobs, shapes, rows[near])
             yield from self._from_candidates(request, others, shapes, rows[~near])
             return
@@ -107,7 +107,7 @@ class Answerer:
         # If another place has measured this on the device, the label is more likely mistyped than new.
         if not (candidates or self.own(SeriesQuery(request.op, request.dtype, request.device), true_costs=True)):
             candidates = other_streams(request, pool)
-            if not candidates and (borrowed := self._borrowed(request, _some(shapes, rows))):
+            if not candidates and (borrowed := self._borrowed(request, shapes.take(rows))):
                 yield Answer(rows, *borrowed)
                 return
             candidates = candidates or self._pooled(request, pool)
@@ -117,7 +117,7 @@ class Answerer:
         else:
             yield Answer(rows, None, self._why_not(request))
 
-    def _borrowed(self, request: SeriesQuery, shapes: pl.DataFrame) -> tuple[Prediction, str] | None:
+    def _borrowed(self, request: SeriesQuery, shapes: Shapes) -> tuple[Prediction, str] | None:
         if (lenders := find_lenders(request, self._series, self._catalogue)) is None:
             return None
         prediction = on_another_network(lenders.predict(shapes), shapes)
@@ -133,17 +133,17 @@ class Answerer:
         return [series.serving(request.op, request.dtype) for series in traced[:1]]
 
     def _from_candidates(
-        self, request: SeriesQuery, candidates: list[FittedSeries], shapes: pl.DataFrame, rows: Indices
+        self, request: SeriesQuery, candidates: list[FittedSeries], shapes: Shapes, rows: Indices
     ) -> Iterator[Answer]:
         if not len(rows):
             return
-        for series, chosen in assign_series(_some(shapes, rows), candidates):
+        for series, chosen in assign_series(shapes.take(rows), candidates):
             guessed = series.model.on_unmeasured_link(shapes)[rows[chosen]]
             for part in filter(len, (rows[chosen[~guessed]], rows[chosen[guessed]])):
-                found = self._from_series(request, series, _some(shapes, part))
+                found = self._from_series(request, series, shapes.take(part))
                 yield Answer(part, *(self._widened(request, *found) if series.needs_spread else found))
 
-    def _from_series(self, request: SeriesQuery, series: FittedSeries, shapes: pl.DataFrame) -> tuple[Prediction, str]:
+    def _from_series(self, request: SeriesQuery, series: FittedSeries, shapes: Shapes) -> tuple[Prediction, str]:
         if series.op != request.op:
             series = series.serving(request.op, request.dtype or series.dtype)
         series = series.as_wide_as(request.dtype)
@@ -177,10 +177,6 @@ class Answerer:
         if has_datasheet(self._catalogue.resolve(request.device), request.op, request.dtype):
             return f"{wanted}, and no other device has {FEW_SHAPES} such shapes to lend"
         return f"{wanted}, and it has no datasheet figures for borrowing one; add them in calib.toml"
-
-
-def _some(shapes: pl.DataFrame, rows: Indices) -> pl.DataFrame:
-    return shapes if len(rows) == len(shapes) else shapes[rows]
 
 
 def _candidates(request: SeriesQuery, pool: Sequence[FittedSeries]) -> list[FittedSeries]:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import polars as pl
 
 from calib.calibrate.models.design import Rates, datasheet_rates, missing_rates
 from calib.calibrate.models.model import NORMAL_REACH, UNMEASURED_LINK_LOG_HALF_WIDTH, Prediction
+from calib.calibrate.models.shape_arrays import Shapes
 from calib.calibrate.prediction.selection import SeriesQuery, assign_series, closest, distance
 from calib.calibrate.prediction.series import FittedSeries
 from calib.warehouse.devices import Catalogue, Device
@@ -51,12 +51,12 @@ class Lenders:
         """Whether a benchmark is the first to answer for any of them."""
         return any(candidates[0].needs_spread for candidates in self.by_device.values())
 
-    def predict(self, shapes: pl.DataFrame) -> Prediction:
+    def predict(self, shapes: Shapes) -> Prediction:
         """A geometric mean, weighted by each lender's certainty. Their disagreement widens the interval."""
         log_us, log_half_width = np.empty((2, len(self.by_device), len(shapes)))
         for lender, candidates in enumerate(self.by_device.values()):
             for series, rows in assign_series(shapes, candidates):
-                lent = series.as_wide_as(self.dtype).model.predict(shapes[rows], self.rates)
+                lent = series.as_wide_as(self.dtype).model.predict(shapes.take(rows), self.rates)
                 log_us[lender, rows], log_half_width[lender, rows] = lent.log_us, lent.log_half_width
         variances = np.square(self.log_sds)[:, None] + (log_half_width / NORMAL_REACH) ** 2
         mean = np.average(log_us, axis=0, weights=1 / variances)
@@ -64,10 +64,10 @@ class Lenders:
         return Prediction(mean, NORMAL_REACH * np.sqrt(variance), np.ones(len(shapes)), np.zeros(len(shapes), bool))
 
 
-def on_another_network(lent: Prediction, shapes: pl.DataFrame) -> Prediction:
+def on_another_network(lent: Prediction, shapes: Shapes) -> Prediction:
     """Widen what crosses nodes: no datasheet says how the borrower's network compares with the lenders'."""
-    across = shapes.get_column("nodes", default=pl.Series([1])).to_numpy() > 1
-    return replace(lent, log_half_width=np.maximum(lent.log_half_width, UNMEASURED_LINK_LOG_HALF_WIDTH * across))
+    least = UNMEASURED_LINK_LOG_HALF_WIDTH * shapes.cross_nodes
+    return replace(lent, log_half_width=np.maximum(lent.log_half_width, least))
 
 
 def has_datasheet(device: Device, op: str, dtype: str | None) -> bool:
@@ -126,10 +126,10 @@ def _transfer_log_sd(lender: Device, device: Device, op: str) -> float:
     return GENERATION_LOG_SD + LOG_SD_PER_YEAR * years + OTHER_DESIGN_LOG_SD * (lender.link != device.link)
 
 
-def blend(own: Prediction, series: FittedSeries, lenders: Lenders, shapes: pl.DataFrame) -> Prediction:
+def blend(own: Prediction, series: FittedSeries, lenders: Lenders, shapes: Shapes) -> Prediction:
     """Average a small series' predictions with the lenders', moved to its level, each by its certainty."""
     measured = series.model.measured
-    gaps = np.log(measured["time_us"].to_numpy()) - lenders.predict(measured).log_us
+    gaps = np.log(measured["time_us"].to_numpy()) - lenders.predict(Shapes.of(measured)).log_us
     spread = np.hypot(RESCALED_LOG_SD, gaps.std()) * np.sqrt(1 + 1 / len(gaps))
     lent = replace(lenders, log_sds=[float(spread)] * len(lenders.log_sds)).predict(shapes)
     level = np.median(gaps) * 0.5 ** (own.octaves_outside / LEVEL_HALVING_OCTAVES)

@@ -7,8 +7,9 @@ import msgspec
 import polars as pl
 
 from calib.calibrate.models import CostModel
-from calib.calibrate.models.design import PHYSICS, key_names, missing_rates, shape_keys
+from calib.calibrate.models.design import PHYSICS, missing_rates
 from calib.calibrate.models.regression import length_names
+from calib.calibrate.models.shape_arrays import Shapes, key_names
 from calib.calibrate.models.traced import TraceModel
 from calib.calibrate.prediction.series import LabelledModel
 from calib.calibrate.prediction.spread import Spreads
@@ -85,7 +86,7 @@ def decode_model(text: str) -> StoredModel:
 def _add_shape_columns(model: CostModel) -> None:
     """Give a model's shapes, by their defaults, the columns that were added after it was stored."""
     if absent := [name for name in SHAPES[model.family] if name not in model.shapes]:
-        keys = shape_keys(pl.DataFrame(model.shapes), model.family)
+        keys = Shapes.of(pl.DataFrame(model.shapes)).keys(model.family)
         model.shapes.update(keys.select(absent).to_dict(as_series=False))
 
 

@@ -1,23 +1,21 @@
-"""A caller's table of shapes, as stored names and whole numbers. A row that can't be one says why.
+"""A caller's table of shapes, as stored names and whole numbers. A row that can't be one says why."""
 
-This works on arrays, since a simulator asks for one shape at a time and Polars has a fixed cost for each expression.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from calib.calibrate.models.physics import Array, Flags, Indices
+from calib.calibrate.models.shape_arrays import Shapes
 from calib.calibrate.prediction.selection import SeriesQuery
-from calib.warehouse.columns import SHAPE_COLUMNS, TEXT, TRAIT_COLUMNS, WHOLE
 from calib.warehouse.devices import Catalogue
 from calib.warehouse.dtypes import canonical_dtype
 from calib.warehouse.errors import InputError
 from calib.warehouse.operations import FAMILIES, canonical_op
-from calib.warehouse.shapes import DIMENSIONS, SHAPES
+from calib.warehouse.shapes import DIMENSIONS, SHAPES, Family
 from calib.warehouse.traits import TRAIT_COUNTS, TRAITS
 
 WHO = ("op", "dtype", "device", "cluster", "framework", "timing")
@@ -27,6 +25,8 @@ LARGEST_DIMENSION = 2.0**53
 UNKNOWN_NODES = "the count of nodes is unknown, and it decides a collective's time"
 NOT_A_NUMBER = 0.5  # which no dimension or flag may be; an empty cell is NaN
 
+Cells = pl.Series | Sequence[object]
+
 
 @dataclass(frozen=True, slots=True)
 class ValidRows:
@@ -34,7 +34,7 @@ class ValidRows:
 
     request: SeriesQuery
     rows: Indices
-    shapes: pl.DataFrame
+    shapes: Shapes
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +45,18 @@ class InvalidRows:
     problem: str
 
 
-def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[ValidRows | InvalidRows]:
-    """Every row of the table, once."""
+def read_requests(table: Mapping[str, Cells], catalogue: Catalogue) -> Iterator[ValidRows | InvalidRows]:
+    """Every row of a table that is given by its columns, once."""
     for name in REQUIRED:
-        if name not in table.columns:
+        if name not in table:
             raise InputError(f"The table has no {name!r} column. It needs op, device, dtype and the shape's columns.")
+    count = len(table["op"])
+    names = (stored_names(table[name], name, catalogue) if name in table else [None] * count for name in WHO)
     groups: dict[tuple[str | None, ...], list[int]] = {}
-    for row, who in enumerate(zip(*(stored_names(table, name, catalogue) for name in WHO), strict=True)):
+    for row, who in enumerate(zip(*names, strict=True)):
         groups.setdefault(who, []).append(row)
-    numbers = cache(lambda name: _numbers(table, name))
-    details = [pl.Series("operator", stored_names(table, "operator", catalogue), TEXT)]
-    details += [_trait(table, name, catalogue) for name in table.columns if name in TRAITS]
+    families = {FAMILIES[op] for op, _, device, *_ in groups if device and op in FAMILIES}
+    given = Shapes(dict(_shape_columns(table, families, catalogue)), count)
     for (op, dtype, device, cluster, framework, timing), members in groups.items():
         rows = np.array(members)
         if op is None or device is None:
@@ -63,21 +64,22 @@ def read_requests(table: pl.DataFrame, catalogue: Catalogue) -> Iterator[ValidRo
         elif op not in FAMILIES:
             yield InvalidRows(rows, f"{op!r} is not an operation that calib knows")
         else:
-            shape = {name: numbers(name)[rows] for name in SHAPES[FAMILIES[op]] if name != "operator"}
-            request = SeriesQuery(op, dtype, device, cluster, framework, timing)
-            # In a traced row, an empty count of nodes is one that the trace doesn't show.
-            unknown = ("nodes",) if request.is_from_a_job and "nodes" in table.columns else ()
-            yield from _checked(request, rows, shape, unknown, details)
+            yield from _checked(SeriesQuery(op, dtype, device, cluster, framework, timing), rows, given.take(rows))
 
 
-def _trait(table: pl.DataFrame, name: str, catalogue: Catalogue) -> pl.Series:
+def _shape_columns(
+    table: Mapping[str, Cells], families: set[Family], catalogue: Catalogue
+) -> Iterator[tuple[str, NDArray[Any]]]:
     """A table may use a trait's name for something else, so a cell that can't be that trait counts as empty."""
-    if table.get_column(name).dtype.is_nested():
-        return pl.Series(name, dtype=TRAIT_COLUMNS[name]).clear(len(table))
-    if name not in TRAIT_COUNTS:
-        return pl.Series(name, stored_names(table, name, catalogue), TEXT)
-    values = _numbers(table, name)
-    return pl.Series(name, np.where(_is_count(values), values, np.nan), nan_to_null=True).cast(WHOLE)
+    for name, cells in table.items():
+        is_trait = name in TRAITS and not (isinstance(cells, pl.Series) and cells.dtype.is_nested())
+        if is_trait and name in TRAIT_COUNTS:
+            values = _numbers(cells)
+            yield name, np.where(_is_count(values), values, np.nan)
+        elif is_trait or name == "operator":
+            yield name, np.array(stored_names(cells, name, catalogue), dtype=object)
+        elif name in DIMENSIONS and not families.isdisjoint(DIMENSIONS[name].families):
+            yield name, _numbers(cells)
 
 
 def _is_count(values: Array) -> Flags:
@@ -85,26 +87,25 @@ def _is_count(values: Array) -> Flags:
     return is_count
 
 
-def stored_names(table: pl.DataFrame, name: str, catalogue: Catalogue) -> list[str | None]:
-    """A column of text as the warehouse spells it. An absent column or an empty cell is None."""
-    if name not in table.columns:
-        return [None] * len(table)
+def stored_names(column: Cells, name: str, catalogue: Catalogue) -> list[str | None]:
+    """A column of text as the warehouse spells it. An empty cell is None."""
     spellers: dict[str, Callable[[str], str | None]] = {
         "op": canonical_op,
         "dtype": canonical_dtype,
         "timing": str.lower,
         "device": lambda spelling: catalogue.resolve(spelling).id,
     }
-    cells, respell = _cells(table, name), spellers.get(name, str)
+    cells, respell = _plain(column), spellers.get(name, str)
     texts = {cell: "" if cell is None else str(cell).strip() for cell in set(cells)}
     stored = {cell: (respell(text) or text) if text else None for cell, text in texts.items()}
     return [stored[cell] for cell in cells]
 
 
-def _cells(table: pl.DataFrame, name: str) -> list[object]:
-    column = table.get_column(name)
+def _plain(column: Cells) -> Sequence[object]:
+    if not isinstance(column, pl.Series):
+        return column
     if column.dtype.is_nested() or column.dtype == pl.Object:
-        raise InputError(f"Column {name!r} holds {column.dtype} values. Give one plain value in each cell.")
+        raise InputError(f"Column {column.name!r} holds {column.dtype} values. Give one plain value in each cell.")
     return column.to_list()
 
 
@@ -116,12 +117,10 @@ def _number(cell: object) -> float:
         return NOT_A_NUMBER
 
 
-def _numbers(table: pl.DataFrame, name: str) -> Array:
-    if name not in table.columns:
-        return np.full(len(table), np.nan)
-    if table.get_column(name).dtype.is_numeric():
-        return np.asarray(table.get_column(name).to_numpy(), dtype=float)
-    cells = _cells(table, name)
+def _numbers(column: Cells) -> Array:
+    if isinstance(column, pl.Series) and column.dtype.is_numeric():
+        return np.asarray(column.to_numpy(), dtype=float)
+    cells = _plain(column)
     parsed = {cell: _number(cell) for cell in set(cells)}
     return np.array([parsed[cell] for cell in cells])
 
@@ -139,23 +138,22 @@ def _faults(op: str, shape: dict[str, Array]) -> Iterator[tuple[Flags, str]]:
         yield shape["ranks"] < np.maximum(2, shape["nodes"]), "ranks must be at least 2, and no fewer than nodes"
 
 
-def _checked(
-    request: SeriesQuery, rows: Indices, shape: dict[str, Array], unknown: tuple[str, ...], details: list[pl.Series]
-) -> Iterator[ValidRows | InvalidRows]:
-    for name, values in shape.items():
-        if (default := DIMENSIONS[name].default) is not None and name not in unknown:
-            shape[name] = np.where(np.isnan(values), shape[default] if isinstance(default, str) else default, values)
-        elif DIMENSIONS[name].optional:
-            shape[name] = np.where(values <= 0, np.nan, values)
+def _dimension(name: str, request: SeriesQuery, given: Shapes) -> Array:
+    if DIMENSIONS[name].optional:
+        return np.where(given[name] <= 0, np.nan, given[name])
+    # In a traced row, an empty count of nodes is one that the trace doesn't show.
+    is_unknown = name == "nodes" and request.is_from_a_job and name in given.columns
+    return given[name] if is_unknown else given.with_default(name)
+
+
+def _checked(request: SeriesQuery, rows: Indices, given: Shapes) -> Iterator[ValidRows | InvalidRows]:
+    shape = {name: _dimension(name, request, given) for name in SHAPES[FAMILIES[request.op]] if name != "operator"}
     sound = np.ones(len(rows), dtype=bool)
     for is_faulty, problem in _faults(request.op, shape):
-        if (is_faulty & sound).any():
-            yield InvalidRows(rows[is_faulty & sound], problem)
-            sound &= ~is_faulty
-    if sound.any():
-        kept = rows[sound]
-        columns = [
-            pl.Series(name, values[sound], nan_to_null=True).cast(SHAPE_COLUMNS[name]) for name, values in shape.items()
-        ]
-        columns += [column if len(kept) == len(column) else column.gather(kept) for column in details]
-        yield ValidRows(request, kept, pl.DataFrame([pl.Series("op", [request.op] * len(kept), TEXT), *columns]))
+        if np.count_nonzero(found := is_faulty & sound):
+            yield InvalidRows(rows[found], problem)
+            sound &= ~found
+    if len(kept := sound.nonzero()[0]):
+        details = {name: values for name, values in given.columns.items() if name not in DIMENSIONS}
+        shapes = Shapes({"op": np.full(len(rows), request.op, dtype=object), **shape, **details}, len(rows))
+        yield ValidRows(request, rows[kept], shapes.take(kept))

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import polars as pl
 
 from calib.calibrate.models.collectives import ASSUMED_NIC_GB_PER_S
 from calib.calibrate.models.physics import Flags, Indices
+from calib.calibrate.models.shape_arrays import Shapes
 from calib.calibrate.prediction.series import INEXACT_TIMINGS, FittedSeries
 from calib.warehouse.dtypes import describe_dtype
 from calib.warehouse.operations import FAMILIES
@@ -73,13 +73,12 @@ def other_streams(request: SeriesQuery, pool: Sequence[FittedSeries]) -> list[Fi
     return sorted(streams, key=lambda series: -series.shapes)
 
 
-def assign_series(shapes: pl.DataFrame, candidates: Sequence[FittedSeries]) -> Iterator[tuple[FittedSeries, Indices]]:
+def assign_series(shapes: Shapes, candidates: Sequence[FittedSeries]) -> Iterator[tuple[FittedSeries, Indices]]:
     """Give each shape to the first series whose range holds it, else to the first that spanned nodes as it does."""
     if len(candidates) == 1:
         yield candidates[0], np.arange(len(shapes))
         return
-    across = shapes.get_column("nodes", default=pl.Series([1])).to_numpy() > 1
-    merits = []
+    across, merits = shapes.cross_nodes, []
     for series in candidates:
         merits.append(np.where(across, series.max_nodes > 1, series.min_nodes == 1) * (1 + series.model.covers(shapes)))
         if (np.max(merits, axis=0) == 2).all():  # no later one can do better
@@ -89,7 +88,7 @@ def assign_series(shapes: pl.DataFrame, candidates: Sequence[FittedSeries]) -> I
         yield candidates[index], np.flatnonzero(chosen == index)
 
 
-def nearer_to_jobs(shapes: pl.DataFrame, from_jobs: FittedSeries, benchmark: FittedSeries) -> Flags:
+def nearer_to_jobs(shapes: Shapes, from_jobs: FittedSeries, benchmark: FittedSeries) -> Flags:
     """Whether real jobs' calls say more of each shape than a benchmark: they do, unless it lies far from them."""
     handicap = POOLED_HANDICAP_OCTAVES * from_jobs.is_pooled
     near = from_jobs.model.octaves_outside(shapes) <= benchmark.model.octaves_outside(shapes) + handicap

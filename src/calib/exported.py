@@ -14,7 +14,7 @@ from calib.calibrate.model_set import ModelSet
 from calib.ingest.reading import ReadOptions
 from calib.ingest.text import decode_text
 from calib.options import Decimal, PathLike
-from calib.table_input import Cell, Table, predict_request
+from calib.table_input import Cell, Table, one_shape, predict_request
 from calib.warehouse.columns import SERIES, TEXT, WHOLE
 from calib.warehouse.devices import built_in_catalogue
 from calib.warehouse.errors import CalibError, InputError
@@ -69,17 +69,58 @@ class Models:
         """
         return predict_request(self._models, table, columns, ReadOptions())
 
-    def cost(self, **shape: Cell) -> Cost:
+    def cost(
+        self,
+        *,
+        op: str | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+        m: int | None = None,
+        n: int | None = None,
+        k: int | None = None,
+        batch: int | None = None,
+        heads: int | None = None,
+        kv_heads: int | None = None,
+        seq_q: int | None = None,
+        seq_kv: int | None = None,
+        head_dim: int | None = None,
+        value_dim: int | None = None,
+        causal: bool | None = None,
+        window: int | None = None,
+        bytes: int | None = None,
+        ranks: int | None = None,
+        nodes: int | None = None,
+        **shape: Cell,
+    ) -> Cost:
         """One shape's time, which is remembered for the next call. Raises `CalibError` if no model covers it.
 
         Args:
-            shape: `op`, `device`, `dtype`, labels and shape columns.
+            op: The operation, such as `gemm`, `attention` or `all_reduce`.
+            device: Its id, name or alias.
+            dtype: Such as `bf16`.
+            m: GEMM: rows, or tokens.
+            n: GEMM: outputs.
+            k: GEMM: inputs.
+            batch: Products or sequences; 1 if not given.
+            heads: Attention: query heads.
+            kv_heads: Attention: key heads; `heads` if not given.
+            seq_q: Attention: queries in a sequence.
+            seq_kv: Attention: keys; `seq_q` if not given.
+            head_dim: Attention: the size of a head.
+            value_dim: Attention: the size of a value head, if it isn't `head_dim`.
+            causal: Attention: its mask.
+            window: Attention: a sliding window, if any.
+            bytes: A collective's size, or the bytes that a memory-bound operator moves.
+            ranks: Collective: its ranks.
+            nodes: Collective: its nodes; 1 if not given.
+            shape: Any other column of an operation table: `cluster`, `framework`, `timing`, `operator` or a trait.
 
         >>> cost = calib.load_models("models.json").cost(op="gemm", device="a100", dtype="bf16", m=100, n=2048, k=1024)
         >>> cost.low_us < cost.predicted_us < cost.high_us
         True
         """
-        return self._remembered_cost(**shape)
+        named = {name: cell for name, cell in locals().items() if cell is not None and name not in ("self", "shape")}
+        return self._remembered_cost(**named, **shape)
 
     def forecast(
         self,
@@ -145,7 +186,7 @@ class Models:
         return Knowledge(self._models, catalogue, self._file)
 
     def _cost(self, **shape: Cell) -> Cost:
-        row = self.predict(None, **shape).select(Cost.__slots__).row(0, named=True)
+        row = self._models.predict_one(one_shape(shape))
         if row["predicted_us"] is None:
             raise CalibError(f"No prediction: {row['basis']}.")
         return Cost(**row)

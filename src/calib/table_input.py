@@ -38,15 +38,25 @@ def predict_request(
     models: ModelSet, table: Table | None, keywords: Mapping[str, Cell], options: ReadOptions
 ) -> pl.DataFrame:
     """Predict a table, whose gaps the keywords fill, or the one shape that they give."""
-    if unknown := keywords.keys() - set(KEYWORDS):
-        raise CalibError(f"{min(unknown)!r} is not a column of an operation table. They are {', '.join(KEYWORDS)}.")
-    given = {name: value for name, value in keywords.items() if value is not None}
     if table is None:
-        if not {"op", "device"} <= given.keys():
-            raise CalibError("Give a table, or one shape: its op, device, dtype and dimensions.")
-        return models.predict(pl.DataFrame([_one_cell(name, value) for name, value in given.items()]))
+        return models.predict(pl.DataFrame([_one_cell(name, value) for name, value in one_shape(keywords).items()]))
+    given = _given(keywords)
     rows = as_frame(table, _shapes_reader(given), options)
     return models.predict(rows.with_columns(_filled(rows, name, value) for name, value in given.items()))
+
+
+def one_shape(keywords: Mapping[str, Cell]) -> dict[str, Cell]:
+    """The cells of a shape that is given by keywords."""
+    given = _given(keywords)
+    if not {"op", "device"} <= given.keys():
+        raise CalibError("Give a table, or one shape: its op, device, dtype and dimensions.")
+    return given
+
+
+def _given(keywords: Mapping[str, Cell]) -> dict[str, Cell]:
+    if unknown := keywords.keys() - set(KEYWORDS):
+        raise CalibError(f"{min(unknown)!r} is not a column of an operation table. They are {', '.join(KEYWORDS)}.")
+    return {name: value for name, value in keywords.items() if value is not None}
 
 
 def _one_cell(name: str, value: Cell) -> pl.Series:

@@ -1,3 +1,4 @@
+import inspect
 import json
 import math
 import pickle
@@ -7,6 +8,7 @@ import pytest
 
 import calib
 from calib.calibrate.prediction.document import UPGRADES, decode_model
+from calib.warehouse.shapes import DIMENSIONS
 from tests.calibrate.costs.machines import collectives, gemm_us, gemms
 
 SHAPE = {"op": "gemm", "device": "h100", "dtype": "bf16", "m": 4096, "n": 4096, "k": 4096}
@@ -69,6 +71,38 @@ def test_a_simulator_asks_for_one_shape_at_a_time(warehouse, export):
     assert sorted(models.series["op"]) == ["all_reduce", "gemm"]
     with pytest.raises(calib.CalibError, match="gemm needs k"):
         models.cost(**SHAPE | {"k": None})
+
+
+def test_every_dimension_is_in_the_signature_of_cost():
+    assert DIMENSIONS.keys() <= inspect.signature(calib.Models.cost).parameters.keys()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        SHAPE | {"m": 77, "batch": 3, "timing": "kernel", "variant": "tn bias"},
+        SHAPE | {"device": "B200", "dtype": "torch.float16", "m": "4096", "n": 4096.0},
+        {"op": "AllReduce", "device": "h100", "dtype": "bf16", "bytes": 10**6, "ranks": 16, "nodes": 2},
+    ],
+    ids=["a traced call", "borrowed, and spelt otherwise", "across nodes"],
+)
+def test_one_shape_costs_what_it_does_in_a_table(export, shape):
+    models = calib.load_models(export)
+    assert models.cost(**shape) == calib.Cost(*models.predict(pl.DataFrame([shape])).select(ANSWER).row(0))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"m": 0}, "m must be a whole"),
+        ({"m": 10**400}, "m must be a whole"),
+        ({"tokens": 5}, "'tokens' is not a"),
+        ({"op": None}, "its op, device"),
+    ],
+)
+def test_a_wrong_shape_has_no_cost(export, change, message):
+    with pytest.raises(calib.CalibError, match=message):
+        calib.load_models(export).cost(**SHAPE | change)
 
 
 def first_model(document):

@@ -1,6 +1,7 @@
 """What a release promises, as lines of text. `python -m tests.released.surface` adds today's to surface.txt."""
 
 import inspect
+import re
 import tempfile
 import typing
 from pathlib import Path
@@ -46,6 +47,8 @@ def _arguments(name, function):
             yield from (f"{name}({keyword}=)" for keyword in keywords.__annotations__)
         elif parameter.kind is parameter.KEYWORD_ONLY:
             yield f"{name}({parameter.name}=)"
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            yield f"{name}(**)"
         elif parameter.name != "self":
             yield f"{name}({parameter.name}, at {position})"
 
@@ -90,9 +93,11 @@ def surface(folder):
 
 
 def recorded():
-    return set(RECORD.read_text().splitlines())
+    """The first release recorded a name and a position for `**` parameters, though no caller can use either."""
+    return set(re.sub(r"\((shape|columns|where), at \d+\)", "(**)", RECORD.read_text()).splitlines())
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | surface(Path(scratch)))))
+        lines = {*RECORD.read_text().splitlines(), *(surface(Path(scratch)) - recorded())}
+        RECORD.write_text("".join(f"{line}\n" for line in sorted(lines)))

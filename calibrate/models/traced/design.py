@@ -9,13 +9,13 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
 from calib.calibrate.models.attention import ATTENTION, QUERY_TILE, USUAL_HEAD_DIM, mean_head_dim
-from calib.calibrate.models.design import Rates, shape_columns, shape_keys
+from calib.calibrate.models.design import Rates
 from calib.calibrate.models.gemm import SERIAL_DEPTH, SMALL_TILE, TILE
 from calib.calibrate.models.physics import Array, Columns, Flags, kilobytes, megaflops, rounded_up
+from calib.calibrate.models.shape_arrays import Shapes, sized_columns
 from calib.warehouse.dtypes import describe_dtype
 from calib.warehouse.operations import FAMILIES
 from calib.warehouse.traits import OPAQUE_OPS, TRAIT_COUNTS, VARIANT_WORDS, WIDEST_LOAD_BYTES
@@ -89,13 +89,13 @@ class CallDesign:
             self.add(parts, f"{name}{label}", (cells == label) * values)
 
 
-def design_calls(shapes: pl.DataFrame, op: str, dtype: str | None, rates: Rates, timing: str) -> CallDesign:
+def design_calls(shapes: Shapes, op: str, dtype: str | None, rates: Rates, timing: str) -> CallDesign:
     """Apply a family's physics to shapes. A trait that they lack takes its usual value."""
     family, assumed = FAMILIES[op], ASSUMED[timing]
-    columns = {**shape_columns(shape_keys(shapes, family), family, dtype), **_trait_columns(shapes)}
+    columns = {**sized_columns(shapes, family, dtype), **_trait_columns(shapes)}
     peak = describe_dtype(dtype).peak
     tflops = rates.tflops or assumed.tflops.get(peak, assumed.tflops["bf16"])
-    moved = columns.get("memory_bytes", columns.get("bytes", np.empty(0)))
+    moved = columns["bytes" if family == "memory" else "memory_bytes"]
     moved = np.fmax(moved - np.fmax(columns["broadcast_bytes"], 0), 1)
     design = CallDesign(columns)
     at_peak = _AtPeak(op, dtype or "", tflops, rates.memory_gb_per_s or assumed.memory_gb_per_s, rates.sms, moved)
@@ -111,12 +111,10 @@ def _words(variant: str | None) -> Flags:
     return np.isin(VARIANT_WORDS, (variant or "").split())
 
 
-def _trait_columns(shapes: pl.DataFrame) -> Columns:
+def _trait_columns(shapes: Shapes) -> Columns:
     """Each count, NaN if it is absent, and a flag for each word of the variant."""
-    present, absent = shapes.columns, np.full(len(shapes), np.nan)
-    counts = {name: shapes[name].to_numpy().astype(float) if name in present else absent for name in TRAIT_COUNTS}
-    variants = shapes["variant"].to_list() if "variant" in present else [None] * len(shapes)
-    return counts | dict(zip(VARIANT_WORDS, np.array([_words(variant) for variant in variants]).T, strict=True))
+    words = np.array([_words(variant) for variant in shapes["variant"].tolist()]).T
+    return {name: shapes[name] for name in TRAIT_COUNTS} | dict(zip(VARIANT_WORDS, words, strict=True))
 
 
 @dataclass(frozen=True, slots=True)

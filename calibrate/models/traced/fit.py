@@ -8,6 +8,7 @@ import polars as pl
 from calib.calibrate.models.design import datasheet_rates
 from calib.calibrate.models.model import INTERVAL_SIDES
 from calib.calibrate.models.physics import Array, Flags, Indices
+from calib.calibrate.models.shape_arrays import Shapes
 from calib.calibrate.models.traced.design import CONSTANT, NAME, PARTS, design_calls, group_of
 from calib.calibrate.models.traced.model import CALL_COLUMNS, Place, TracedDevice, TraceModel, Weights, rate_log_sd
 from calib.calibrate.models.traced.regression import (
@@ -69,7 +70,9 @@ class TracedCalls:
         entries = []
         for calls in self.frame.partition_by("place", "op", "dtype"):
             device, place, op, dtype = calls.select("device", "place", "op", "dtype").row(0)
-            design = design_calls(calls, op, dtype, datasheet_rates(self.devices[device], dtype), self.timing)
+            design = design_calls(
+                Shapes.of(calls), op, dtype, datasheet_rates(self.devices[device], dtype), self.timing
+            )
             rows, jobs = calls["row"].to_numpy().astype(int), calls["job"].to_numpy()
             self.start_us[rows], self.kinds[rows] = design.start_us, design.kinds
             self.features[rows] = np.fromiter(design.features, dtype=object)

@@ -10,11 +10,12 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from calib.calibrate.models.design import SHAPE_SCHEMA, Rates, datasheet_rates, key_rows, shape_keys
+from calib.calibrate.models.design import Rates, datasheet_rates
 from calib.calibrate.models.model import LOG_HALF_WIDTH_PER_OCTAVE_OUTSIDE, NORMAL_REACH, Prediction
 from calib.calibrate.models.physics import Array, Columns, Flags, Indices
 from calib.calibrate.models.ranges import MeasuredRanges
 from calib.calibrate.models.roofline import BaseValue
+from calib.calibrate.models.shape_arrays import SHAPE_SCHEMA, Key, Shapes, ShapeTable, key_names
 from calib.calibrate.models.traced.design import PARTS, CallDesign, design_calls, group_of
 from calib.calibrate.models.traced.regression import CallCorrection, evaluate, jitter_variance
 from calib.warehouse.columns import REAL, SHAPE_KEY, TEXT, TRAIT_COLUMNS, WHOLE, conform
@@ -37,7 +38,6 @@ RERUN_LOG_SD = 0.05  # an assumption: by how much a call's median moves when its
 SINGLE_CALL_LOG_SD = 0.1  # an assumption: the scatter of a call that was seen once
 
 Weights = dict[str, float]
-Key = tuple[object, ...]
 
 
 class Place(msgspec.Struct, frozen=True, kw_only=True):
@@ -130,18 +130,19 @@ class TracedSeries:
     def measured(self) -> pl.DataFrame:
         """The calls that were traced, with their traits, `time_us` and `calls`."""
         rows = self.pool.frame[self.rows]
-        return shape_keys(rows, self.family).hstack(rows.select(*TRAITS, "time_us", "calls", "log_sd"))
+        return Shapes.of(rows).keys(self.family).hstack(rows.select(*TRAITS, "time_us", "calls", "log_sd"))
 
     def sibling(self, op: str, dtype: str | None) -> "TracedSeries":
         """Another operation or dtype in the same place."""
         return self.pool.series.get((self.place, op, dtype)) or TracedSeries(self.pool, self.place, op, dtype)
 
-    def predict_us(self, shapes: pl.DataFrame) -> Array:
+    def predict_us(self, shapes: ShapeTable) -> Array:
         """The times of shapes: a frame of `op`, the family's shape columns and any traits."""
         return np.exp(self.predict(shapes).log_us) if len(shapes) else np.empty(0)
 
-    def predict(self, shapes: pl.DataFrame, rates: Rates | None = None) -> Prediction:
+    def predict(self, shapes: ShapeTable, rates: Rates | None = None) -> Prediction:
         """Times with intervals. With `rates`, those of another device that is as efficient as this one."""
+        shapes = Shapes.of(shapes)
         design = self._design_of(shapes, rates or self.rates)
         base, device = self._base(design), self.pool.devices[self.device]
         unmeasured = np.full(len(PARTS), rate_log_sd(device.datasheet) ** 2)
@@ -159,23 +160,23 @@ class TracedSeries:
         log_us[traced], log_half_width[traced] = own_log_us[traced], NORMAL_REACH * own_log_sd[traced]
         return Prediction(log_us, log_half_width, octaves, traced)
 
-    def has_measured(self, shapes: pl.DataFrame) -> Flags:
+    def has_measured(self, shapes: ShapeTable) -> Flags:
         """Whether each call was traced."""
         return np.array([bool(rows) for rows in self._matching_rows(shapes)], dtype=bool)
 
-    def octaves_outside(self, shapes: pl.DataFrame) -> Array:
+    def octaves_outside(self, shapes: ShapeTable) -> Array:
         """How far each shape lies beyond the traced ranges."""
         return self._octaves_outside(self._design_of(shapes, self.rates).columns)
 
-    def covers(self, shapes: pl.DataFrame) -> Flags:
+    def covers(self, shapes: ShapeTable) -> Flags:
         """Whether each shape lies inside them."""
         return self.octaves_outside(shapes) <= 0
 
-    def on_unmeasured_link(self, shapes: pl.DataFrame) -> Flags:
+    def on_unmeasured_link(self, shapes: ShapeTable) -> Flags:
         """Compute calls use no link."""
         return np.zeros(len(shapes), dtype=bool)
 
-    def explain(self, shapes: pl.DataFrame) -> tuple[Columns, BaseValue]:
+    def explain(self, shapes: ShapeTable) -> tuple[Columns, BaseValue]:
         """The shapes' dimensions and sizes, and what the base alone makes of them."""
         design = self._design_of(shapes, self.rates)
         return design.columns, self._base(design)
@@ -196,8 +197,8 @@ class TracedSeries:
         """What the base leaves of them."""
         return self.log_us - self._base(self.design).log_us
 
-    def _design_of(self, shapes: pl.DataFrame, rates: Rates) -> CallDesign:
-        return design_calls(shapes, self.op, self.dtype, rates, self.pool.timing)
+    def _design_of(self, shapes: ShapeTable, rates: Rates) -> CallDesign:
+        return design_calls(Shapes.of(shapes), self.op, self.dtype, rates, self.pool.timing)
 
     def _base(self, design: CallDesign) -> BaseValue:
         shared, own, local = (
@@ -224,11 +225,10 @@ class TracedSeries:
     def _ranges(self) -> MeasuredRanges:
         return MeasuredRanges(self.design.columns, self.family)
 
-    def _keys(self, shapes: pl.DataFrame) -> Iterator[tuple[Key, Key]]:
+    def _keys(self, shapes: ShapeTable) -> Iterator[tuple[Key, Key]]:
         """Each call's shape, and its traits."""
-        present, absent = shapes.columns, [None] * len(shapes)
-        traits = (shapes.get_column(name).to_list() if name in present else absent for name in TRAITS)
-        return zip(key_rows(shapes, self.family), zip(*traits, strict=True), strict=True)
+        shapes = Shapes.of(shapes)
+        return zip(shapes.rows(key_names(self.family)), shapes.rows(TRAITS), strict=True)
 
     @cached_property
     def _rows_by_shape(self) -> dict[Key, dict[Key, list[int]]]:
@@ -237,7 +237,7 @@ class TracedSeries:
             rows.setdefault(shape, defaultdict(list))[traits].append(row)
         return rows
 
-    def _matching_rows(self, shapes: pl.DataFrame) -> list[list[int]]:
+    def _matching_rows(self, shapes: ShapeTable) -> list[list[int]]:
         """For each call, the traced ones of its shape whose traits don't contradict its own."""
         found = []
         for shape, traits in self._keys(shapes):
@@ -247,7 +247,7 @@ class TracedSeries:
             found.append(exact or [row for rows in agreeing for row in rows])
         return found
 
-    def _own_repeats(self, shapes: pl.DataFrame) -> Array:
+    def _own_repeats(self, shapes: ShapeTable) -> Array:
         """For each call: the log time of its repeats, their deviation and their residual; NaN if it has none."""
         found, seen = np.full((len(shapes), 3), np.nan), dict[tuple[int, ...], tuple[float, float, float]]()
         for at, rows in enumerate(map(tuple, self._matching_rows(shapes))):

@@ -1,6 +1,7 @@
 """The hand-derived mathematics, against finite differences and scikit-learn."""
 
 import numpy as np
+import polars as pl
 import pytest
 from scipy.optimize import approx_fprime
 
@@ -8,9 +9,11 @@ from calib.calibrate.fitting.baseline import linear_held_out_us
 from calib.calibrate.models import correction
 from calib.calibrate.models.correction import Correction
 from calib.calibrate.models.design import PHYSICS
-from calib.calibrate.models.gp_covariance import LEAST_NOISE, Kernel, Points, fit_kernel
+from calib.calibrate.models.gp_covariance import LEAST_NOISE, Kernel, Points, _Blocks, fit_kernel
 from calib.calibrate.models.roofline import evaluate, part_membership, starting_parameters
+from calib.calibrate.models.shape_arrays import Shapes, sized_columns
 from calib.warehouse.columns import SHAPE_COLUMNS, conform
+from calib.warehouse.operations import FAMILIES
 from tests.calibrate.costs.machines import gemms
 
 KERNEL = Kernel(np.array([3.0, 9.0, 5.0]), 0.2, 0.03)
@@ -74,6 +77,42 @@ def test_the_scales_of_a_known_process_are_recovered():
     likelihoods = [peer(kernel, features, residuals).log_marginal_likelihood_value_ for kernel in (found, KERNEL)]
     assert likelihoods[0] > likelihoods[1] - 1
     assert 2 < found.lengths[1] / found.lengths[0] < 4.5
+
+
+def test_the_gradient_of_stacked_blocks_matches_finite_differences():
+    features, residuals = drawn(90)
+    features[1] = features[0]  # two shapes may differ in nothing that the correction sees
+    points = Points(features, np.arange(90) // 2 % 3)
+    blocks, logs = _Blocks(points, residuals, np.arange(90).reshape(3, 30), np.arange(3)), np.log([3, 9, 5, 0.2, 0.03])
+    steps = 1e-4 * np.eye(5)
+    expected = [(blocks.assess(logs + step, 4)[0] - blocks.assess(logs - step, 4)[0]) / 2e-4 for step in steps]
+    assert blocks.assess(logs, 4)[1] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "sizes"),
+    [
+        ({"op": "gemm", "m": 2, "n": 3, "k": 5, "batch": 7}, "fp8", {"flops": 420, "memory_bytes": 7 * (25 + 12)}),
+        (
+            {
+                "op": "attention_backward",
+                "heads": 2,
+                "seq_q": 4,
+                "head_dim": 6,
+                "value_dim": 2,
+                "causal": True,
+                "window": 3,
+            },
+            "bf16",
+            {"flops": 2.5 * 2 * 2 * (6 + 2) * (1 + 2 + 3 + 3), "memory_bytes": 2 * 2 * 2 * 4 * (6 + 6 + 2 + 2)},
+        ),
+        ({"op": "all_reduce", "bytes": 1000, "ranks": 4}, "bf16", {"link_bytes": 1500}),
+    ],
+    ids=["gemm", "attention", "collective"],
+)
+def test_arrays_of_shapes_have_their_sizes(shape, dtype, sizes):
+    columns = sized_columns(Shapes.of(pl.DataFrame([shape])), FAMILIES[shape["op"]], dtype)
+    assert {name: columns[name].item() for name in sizes} == sizes
 
 
 def test_the_linear_baseline_predicts_each_shape_from_the_others():

@@ -3,7 +3,8 @@
 import polars as pl
 import pytest
 
-from calib.calibrate.models.design import PHYSICS, Rates, design_of, shape_columns, shape_keys
+from calib.calibrate.models.design import PHYSICS, Rates, design_of
+from calib.calibrate.models.shape_arrays import Shapes, sized_columns
 from calib.calibrate.models.traced.design import design_calls
 from calib.calibrate.prediction.document import format_version
 
@@ -26,7 +27,7 @@ RECORDED = {
 
 
 def fingerprint(family):
-    design = design_of(shape_columns(shape_keys(pl.DataFrame(SHAPES[family]), family), family, "bf16"), family, 132)
+    design = design_of(sized_columns(Shapes.of(pl.DataFrame(SHAPES[family])), family, "bf16"), family, 132)
     columns = [*design.amounts.T, *design.features.T]
     return sum(place * abs(column.sum()) ** 0.25 for place, column in enumerate(columns, 1))
 
@@ -49,7 +50,7 @@ RECORDED_OF_TRACES = {"gemm": 2086.913231, "attention": 726.704131, "convolution
 @pytest.mark.parametrize("family", TRAITS)
 def test_the_pooled_models_times_and_traits_are_those_of_the_formats_version(family):
     shapes = pl.DataFrame([shape | TRAITS[family] for shape in SHAPES[family]])
-    design = design_calls(shapes, shapes["op"][0], "bf16", Rates(), "kernel")
+    design = design_calls(Shapes.of(shapes), shapes["op"][0], "bf16", Rates(), "kernel")
     traits = (len(name) * values for name, values in sorted(design.traits.items()))
     columns = [*design.start_us.T, *design.features.T, *traits]
     found = sum(place * abs(column.sum()) ** 0.25 for place, column in enumerate(columns, 1))
