@@ -18,10 +18,10 @@ from calib.ingest.spool import Table, batches_of, table_of
 from calib.warehouse import operations
 from calib.warehouse.columns import LABEL_COLUMNS, MEASUREMENT_COLUMNS, TEXT, conform
 from calib.warehouse.devices import UNNAMED_PREFIX, Catalogue, names_a_part
+from calib.warehouse.plausible import PLAUSIBLE_TIME_US
 from calib.warehouse.shapes import DIMENSIONS
 
 _SIZES = [name for name, column in DIMENSIONS.items() if not (column.is_flag or column.optional)]
-PLAUSIBLE_TIME_US = (1e-3, 1e11)  # from a nanosecond to a day
 MAX_WORK_PER_US = 1e14  # FLOPs or bytes: thousands of times any device's peak
 
 

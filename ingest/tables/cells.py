@@ -14,13 +14,13 @@ from calib.ingest.tables.dates import parse_moments
 from calib.ingest.tables.fields import Field, Meaning, words
 from calib.ingest.tables.sheet import CellError, Sheet, quoted, without_missing
 from calib.warehouse.errors import InputError
+from calib.warehouse.plausible import PLAUSIBLE_RESULTS
 from calib.warehouse.runs import RESULTS
 
 FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0", "1,0", "wahr", "vrai", "verdadero"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0", "0.0", "0,0", "falsch", "faux", "falso"), False),
 }
-PLAUSIBLE_RESULTS = (1e-9, 1e13)  # of seconds, tokens a second and percentages alike
 _FAILURE = r"(?i)^\s*(?:(?:cuda )?(?:oom|out of memory)|fail(?:ed|ure)?|error|crash(?:ed)?|time ?out|killed|dnf)\s*$"
 _BOOLEANS = ("true", "false")
 _NAMES_A_VERSION = re.compile(r"(^|_)(version|commit|sha|hash)($|_)")

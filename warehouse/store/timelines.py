@@ -30,8 +30,8 @@ def ranks(connection: Connection, sources: Sequence[int] | None) -> pl.DataFrame
 
 
 def ingested_paths(connection: Connection) -> list[str]:
-    """Every file that was given to `ingest` and not skipped, copies and archives included."""
-    paths = "select path from _store.sources union select path from _store.files where status <> 'skipped'"
+    """Every file that `ingest` stored, copies and archives included."""
+    paths = "select path from _store.sources union select path from _store.files where status in ('stored', 'unpacked')"
     return query(connection, paths)["path"].to_list()
 
 
