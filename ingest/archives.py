@@ -12,7 +12,7 @@ from typing import IO, Self
 from uuid import uuid4
 
 from calib.ingest.content import CHUNK_BYTES, MAX_STREAMED_BYTES, Content, DamagedStreamError
-from calib.ingest.formats import READERS
+from calib.ingest.formats import readers
 from calib.warehouse.errors import InputError
 
 MAX_MEMBERS = 100_000
@@ -104,7 +104,7 @@ def _starts_like(member: Content, *tests: Callable[[Content], bool]) -> bool | N
 
 def _written(source: IO[bytes], name: Path, folder: Path, unpacked: Unpacked) -> Content:
     """A member on disk. Of a long one in no known format, such as a checkpoint, the start is enough to turn it away."""
-    file, tests = folder / uuid4().hex, (is_archive, *(reader.recognises for reader in READERS))
+    file, tests = folder / uuid4().hex, (is_archive, *(reader.recognises for reader in readers()))
     try:
         with source, file.open("wb") as target:
             while chunk := source.read(CHUNK_BYTES):

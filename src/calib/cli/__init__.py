@@ -9,42 +9,59 @@ import os
 import signal
 import sys
 import traceback
+from collections import UserDict
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
+from typer.main import get_group
 
-from calib.cli import (
-    comparing,
-    diff,
-    drifting,
-    fitting,
-    forecasting,
-    ingesting,
-    measuring,
-    publishing,
-    querying,
-    recalibrating,
-    replaying,
-    runs,
-    steps,
-)
 from calib.cli.messages import StderrHandler, say
 from calib.cli.options import ExitStatus
 from calib.version import __version__
 from calib.warehouse.errors import CalibError
 
 ALLOCATIONS_PER_COLLECTION = 50_000
+# Each command, with the module of `cli/` that has its options.
 SECTIONS = {
-    "Start here": ("ingest", "steps", "fit", "dashboard", "recalibrate"),
-    "What changed": ("drift", "accept", "diff", "compare"),
-    "Cost models": ("report", "parameters", "predict", "score", "export"),
-    "Planning": ("replay", "forecast", "search", "runs", "measure"),
-    "The warehouse": ("sources", "sql", "forget", "prune"),
-}
+    "Start here": {
+        "ingest": "ingesting", "steps": "steps", "fit": "fitting", "dashboard": "publishing",
+        "recalibrate": "recalibrating",
+    },
+    "What changed": {"drift": "drifting", "accept": "drifting", "diff": "diff", "compare": "comparing"},
+    "Cost models": dict.fromkeys(("report", "parameters", "predict", "score", "export"), "fitting"),
+    "Planning": {
+        "replay": "replaying", "forecast": "forecasting", "search": "forecasting", "runs": "runs",
+        "measure": "measuring",
+    },
+    "The warehouse": {"sources": "querying", "sql": "querying", "forget": "ingesting", "prune": "ingesting"},
+}  # fmt: skip
+_MODULES = {command: module for section in SECTIONS.values() for command, module in section.items()}
+_STYLE: dict[str, Any] = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_enable": False}
+
+
+@cache
+def _commands_of(module: str) -> Mapping[str, Any]:
+    group = typer.Typer(**_STYLE)
+    group.add_typer(import_module(f"calib.cli.{module}").app)
+    return get_group(group).commands
+
+
+class _Commands(UserDict[str, Any]):
+    """Holds each command's module, and gives the command. So only the one that runs has its options built."""
+
+    def __getitem__(self, name: str) -> Any:
+        return _commands_of(self.data[name])[name]
 
 
 class _InSections(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = _Commands(_MODULES)
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         for title, names in SECTIONS.items():
@@ -52,25 +69,7 @@ class _InSections(TyperGroup):
                 formatter.write_dl([(name.ljust(width), self.commands[name].help) for name in names])
 
 
-app = typer.Typer(
-    cls=_InSections, no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
-)
-for area in (
-    ingesting,
-    fitting,
-    drifting,
-    comparing,
-    recalibrating,
-    publishing,
-    runs,
-    steps,
-    diff,
-    replaying,
-    forecasting,
-    measuring,
-    querying,
-):
-    app.add_typer(area.app)
+app = typer.Typer(cls=_InSections, no_args_is_help=True, **_STYLE)
 
 
 def _show_version(wanted: bool) -> None:

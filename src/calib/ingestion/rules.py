@@ -13,7 +13,6 @@ import msgspec
 
 from calib.ingest.labels import Labels
 from calib.ingest.reading import ReadOptions
-from calib.ingest.tables.dates import parse_moment
 from calib.options import IngestOptions
 from calib.settings import SETTINGS_NAME, PathRule
 from calib.warehouse.errors import CalibError, InputError
@@ -48,8 +47,12 @@ def interpret(options: IngestOptions, origin: str = "") -> tuple[Labels, ReadOpt
 
 
 def _moment(value: str | date | None, date_order: Literal["dmy", "mdy"] | None, origin: str) -> datetime | None:
+    if not value:
+        return None
+    from calib.ingest.tables.dates import parse_moment
+
     try:
-        return parse_moment(value if isinstance(value, str) else value.isoformat(), date_order) if value else None
+        return parse_moment(value if isinstance(value, str) else value.isoformat(), date_order)
     except InputError as error:
         raise CalibError(f"{origin}--measured-at: {error}") from None
 
