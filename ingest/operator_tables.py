@@ -16,6 +16,8 @@ from calib.warehouse.operations import COLLECTIVES, MEMORY_BOUND
 
 Slot = Annotated[int, msgspec.Meta(ge=0)]  # an argument's place in the operator's schema
 
+_compiled = cache(re.compile)  # several times quicker to look up than `re`'s own cache
+
 
 class Rule(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Operators that do one `op`, and are sized by all their tensors. The whole name must match."""
@@ -25,7 +27,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     def __post_init__(self) -> None:
         try:
-            re.compile(self.name)
+            _compiled(self.name)
         except re.error as error:
             raise ValueError(f"`name` is not a regular expression ({error})") from None
 
@@ -99,11 +101,11 @@ class OperatorTables:
 
     def for_operator(self, name: str) -> list[Rule]:
         """An operator's rules: one for each version of its schema."""
-        return [rule for rule in self.operators if re.fullmatch(rule.name, name)]
+        return [rule for rule in self.operators if _compiled(rule.name).fullmatch(name)]
 
     def for_kernel(self, name: str) -> KernelRule | None:
         """A kernel's rule, if it has one."""
-        return next((rule for rule in self.kernels if re.search(rule.name, name)), None)
+        return next((rule for rule in self.kernels if _compiled(rule.name).search(name)), None)
 
 
 def read_tables(operators: Sequence[Mapping[str, Any]], kernels: Sequence[Mapping[str, Any]]) -> OperatorTables:

@@ -32,6 +32,19 @@ class Source:
     row: Mapping[str, Any]
     tables: Mapping[str, Table]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Frames leave a worker compressed. They shrink sixfold, and each byte through a pipe is copied many times."""
+        packed = {
+            name: table if isinstance(table, Path) else table.write_ipc_stream(None, compression="lz4").getvalue()
+            for name, table in self.tables.items()
+        }
+        return _unpacked, (self.row, packed)
+
+
+def _unpacked(row: Mapping[str, Any], packed: Mapping[str, bytes | Path]) -> Source:
+    tables = {name: table if isinstance(table, Path) else pl.read_ipc_stream(table) for name, table in packed.items()}
+    return Source(row=row, tables=tables)
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceContext:
@@ -67,9 +80,8 @@ def settle(reading: Reading, content: Content, known: SourceContext) -> Source:
     }
 
     def labelled(batch: pl.DataFrame, position: int = 0) -> pl.DataFrame:
-        batch = batch.with_columns(
+        batch = (_with_work(batch) if name == "measurements" else batch).with_columns(
             *_label_columns(known.labels, defaults),
-            *(_derived() if name == "measurements" else ()),
             *([pl.col("hosts").fill_null(reading.hosts)] if name == "measurements" and reading.hosts else ()),
             device=_device_ids(batch[spelt_in], device, known.catalogue),
             position=pl.int_range(position, position + pl.len(), dtype=pl.Int32),
@@ -133,8 +145,14 @@ def _label_columns(labels: Labels, defaults: Mapping[str, Any]) -> list[pl.Expr]
     ]
 
 
-@cache
-def _derived() -> tuple[pl.Expr, ...]:
+def _with_work(rows: pl.DataFrame) -> pl.DataFrame:
+    """Adds `flops` and `memory_bytes`, and excludes the rows that can't be fitted."""
+    work, checks = _work_and_checks()
+    return rows.with_columns(work).with_columns(checks)
+
+
+@cache  # they take longer to build than to apply to a log
+def _work_and_checks() -> tuple[list[pl.Expr], list[pl.Expr]]:
     time_us = pl.col("time_us")
     unfit = (
         pl.when(~(time_us.is_finite() & (time_us > 0)).fill_null(False))
@@ -147,15 +165,12 @@ def _derived() -> tuple[pl.Expr, ...]:
         .then(pl.lit("one rank: nothing is sent"))
         .when(pl.col("nodes") > pl.col("ranks"))
         .then(pl.lit("more nodes than ranks"))
-        .when(pl.max_horizontal(operations.flops(), operations.memory_bytes()) > MAX_WORK_PER_US * time_us)
+        .when(pl.max_horizontal("flops", "memory_bytes") > MAX_WORK_PER_US * time_us)
         .then(pl.lit("an implausible rate"))
     )
     mask_unknown = operations.in_family("attention") & pl.col("causal").is_null()
-    return (
-        pl.when(~mask_unknown).then(operations.flops()),
-        operations.memory_bytes(),
-        pl.col("excluded").fill_null(unfit),
-    )
+    checks = [pl.when(~mask_unknown).then("flops"), pl.col("excluded").fill_null(unfit)]
+    return [operations.flops(), operations.memory_bytes()], checks
 
 
 def _only(values: pl.Series) -> Any:

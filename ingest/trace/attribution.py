@@ -27,7 +27,7 @@ def kernel_work(describer: Describer) -> Iterator[Work]:
     for ranges, kernels in pieces(timeline.spans[Role.OPERATOR].followed_by([annotations]), linked):
         rows = _with_owners(kernels, ranges, describer, collectives)
         rows = layers.split(_as_calls(collectives.explain(rows)), ranges)
-        launches = rows.filter(pl.col("thread").is_not_null())
+        launches = rows.select("kernel", "thread", "start").drop_nulls("thread")
         placed = launches.select("kernel").hstack(place(launches, timeline))
         rows = rows.join(placed, on="kernel", how="left", maintain_order="left")
         rows = rows.with_columns(asked_at="start", launch_end="end", start="ran_at", end="ran_until")

@@ -31,7 +31,7 @@ class Collectives:
         """
         timeline, describer = self._timeline, self._describer
         around = pairs.filter("whole").with_columns(communicates=describer.communicates())
-        around = around.filter(pl.col("communicates").any().over("point"))
+        around = around.filter(pl.col("point").is_in(pl.col("point").filter(pl.col("communicates")).implode()))
         direct = best_per_point(around).filter("communicates")["point"]
         # Symmetric memory drives the copy engines through `aten::copy_`. NCCL's callers use that to flatten lists.
         driven = around.filter(timeline.named("^symm_mem::"))["point"]

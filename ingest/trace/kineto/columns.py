@@ -11,7 +11,7 @@ from calib.ingest.trace.kineto.packing import NO_SIGNATURE, TOO_LARGE, Packed, P
 from calib.ingest.trace.kineto.schema import Event
 from calib.ingest.trace.timeline import LABEL_COLUMNS, NS_PER_US, Role, Timeline
 
-BATCH_EVENTS = 1 << 16
+BATCH_EVENTS = 1 << 17
 MAX_START_NS = 2**62  # the year 2116; it leaves room to add the base time in 64 bits
 MAX_DURATION_NS = 2**53
 

@@ -92,8 +92,8 @@ def loaded(text: bytes | Raw) -> Any:
 
 def whole_number(value: object) -> int | None:
     """A count that a trace wrote as `8`, `8.0` or `"8"`; None if it is anything else."""
+    if type(value) is int:
+        return value if 0 <= value < 2**63 else None
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) <= _MAX_DIGITS:
-        value = int(value)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value if type(value) is int and 0 <= value < 2**63 else None
+        return whole_number(int(value))
+    return whole_number(int(value)) if isinstance(value, float) and value.is_integer() else None

@@ -61,7 +61,12 @@ def size_in_bytes(elements: int, dtype: str) -> int:
     """The size of a number of elements."""
     if dtype == UNKNOWN_DTYPE:
         return elements * UNKNOWN_ELEMENT_BYTES
-    return elements * round(describe_dtype(dtype).element_bytes * 8) // 8
+    return elements * _element_bits(dtype) // 8
+
+
+@lru_cache(maxsize=256)
+def _element_bits(dtype: str) -> int:
+    return round(describe_dtype(dtype).element_bytes * 8)
 
 
 @lru_cache(maxsize=256)
@@ -79,8 +84,10 @@ def _list(value: Any) -> list[Any]:
 
 
 def _dims(value: Any) -> list[int] | None:
-    sizes = [size for size in map(whole_number, _list(value)) if size is not None]
-    return sizes if isinstance(value, list) and len(sizes) == len(value) else None
+    if not isinstance(value, list):
+        return None
+    sizes = [size for size in map(whole_number, value) if size is not None]
+    return sizes if len(sizes) == len(value) else None
 
 
 class Inputs:

@@ -40,17 +40,8 @@ class _Operand(NamedTuple):
     dims: list[int]
     dtype: str
     strides: list[int] | None
-
-    @property
-    def elements(self) -> int:
-        return prod(self.dims)
-
-    @property
-    def steps(self) -> list[tuple[int, int, int]]:
-        """The stride, size and place from the end of each axis that is longer than 1, the innermost first."""
-        strides = self.strides or [prod(self.dims[axis + 1 :]) for axis in range(len(self.dims))]
-        axes = zip(strides, self.dims, range(-len(self.dims), 0), strict=True)
-        return sorted(axis for axis in axes if axis[1] > 1)
+    elements: int
+    steps: list[tuple[int, int, int]]
 
     @property
     def is_dense(self) -> bool:
@@ -68,10 +59,15 @@ class _Operand(NamedTuple):
         return size_in_bytes(max(self.elements - stored, 0), self.dtype)
 
 
+def _steps(dims: list[int], strides: list[int] | None = None) -> list[tuple[int, int, int]]:
+    """The stride, size and place from the end of each axis that is longer than 1, the innermost first."""
+    strides = strides or [prod(dims[axis + 1 :]) for axis in range(len(dims))]
+    return sorted([axis for axis in zip(strides, dims, range(-len(dims), 0), strict=True) if axis[1] > 1])
+
+
 def traits_of(name: str, call: Call, inputs: Inputs, strides_json: Any) -> Traits:
     """The traits of a described call, given its event's `Input Strides`. It has none if its arguments are odd."""
-    operands = _operands(inputs, loaded(strides_json))
-    if not operands or call.excluded or call.op.startswith("attention"):
+    if call.excluded or call.op.startswith("attention") or not (operands := _operands(inputs, loaded(strides_json))):
         return Traits()
     try:
         if call.op == "gemm":
@@ -90,8 +86,9 @@ def _operands(inputs: Inputs, recorded: Any) -> list[_Operand]:
         for tensor, strides in zip_longest(tensors, listed[: len(tensors)]):
             fits = isinstance(strides, list) and len(strides) == len(tensor.dims)
             sound = fits and all(type(stride) is int and stride >= 0 for stride in strides)
-            if tensor.dims:
-                operands.append(_Operand(slot, list(tensor.dims), tensor.dtype, strides if sound else None))
+            if dims := tensor.dims:
+                known = strides if sound else None
+                operands.append(_Operand(slot, dims, tensor.dtype, known, tensor.elements, _steps(dims, known)))
     return operands
 
 
@@ -150,7 +147,7 @@ def _of_memory_op(name: str, call: Call, operands: list[_Operand], inputs: Input
 
 
 def _is_not_contiguous(operand: _Operand) -> bool:
-    return operand.steps != operand._replace(strides=None).steps
+    return operand.steps != _steps(operand.dims)
 
 
 def _elementwise_words(name: str, operands: list[_Operand]) -> dict[str, object]:
@@ -163,7 +160,8 @@ def _elementwise_words(name: str, operands: list[_Operand]) -> dict[str, object]
     alike = first.is_dense and all(operand.steps == first.steps for operand in operands)
     # A plain copy is a memcpy, so one that ran a kernel was strided, even if its trace has no strides.
     plain = alike and not (copies and first.strides is None)
-    full = [operand for operand in operands if operand.elements == max(each.elements for each in operands)]
+    most = max(operand.elements for operand in operands)
+    full = [operand for operand in operands if operand.elements == most]
     return {
         "cast" if casts else "plain" if plain else "strided": True,
         "permuted": len({operand.innermost_axis for operand in full} - {None}) > 1,
