@@ -46,7 +46,7 @@ class Database:
     def __init__(self, path: Path, wait_s: float = DEFAULT_WAIT_S) -> None:
         self.path = path
         self.wait_s = wait_s
-        self._created: str | None = None  # the stamp of the warehouse that this object made
+        self._known: str | None = None  # its stamp when this object last found it to be a warehouse
 
     def exists(self) -> bool:
         """Whether there is a file at the path."""
@@ -72,10 +72,9 @@ class Database:
         with scratch_folder(self.path) as scratch:
             draft = scratch / "draft.duckdb"
             try:
-                with duckdb.connect(draft, config=CONFIG) as connection:
-                    migrations.create_schema(connection)
+                write_empty(draft)
                 _publish(draft, self.path.resolve())
-                self._created = self.stamp()
+                self._known = self.stamp()
             except (OSError, *_STORAGE_FAULTS) as error:
                 raise WarehouseError(f"{self.path}: can't create the warehouse: {error}") from None
 
@@ -94,6 +93,7 @@ class Database:
         """A read-only connection, which sees one state of the warehouse."""
         with self._connected(read_only=True) as connection:
             if migrations.stored_version(connection, self.path) == migrations.current_version():
+                self._known = self.stamp()
                 yield connection
                 return
         with self.writing():  # which migrates it
@@ -105,12 +105,13 @@ class Database:
     def writing(self) -> Iterator[Connection]:
         """A connection that may write. Put each whole change in a `transaction`."""
         # Opening for writing can change a file, so first see that it is ours.
-        if self.stamp() != self._created:
+        if self.stamp() != self._known:
             with self._connected(read_only=True) as connection:
                 migrations.stored_version(connection, self.path)
         with self._connected(read_only=False) as connection:
             migrations.upgrade(connection, self.path)
             yield connection
+        self._known = self.stamp()
 
     @contextmanager
     def _connected(self, *, read_only: bool) -> Iterator[Connection]:
@@ -161,6 +162,12 @@ class Database:
                 log.warning("%s is in use by %s; waiting for up to %g s.", self.path, holder, self.wait_s)
                 announced = True
             time.sleep(random.uniform(0.01, 0.05))
+
+
+def write_empty(path: Path) -> None:
+    """Write a warehouse that holds nothing yet."""
+    with duckdb.connect(path, config=CONFIG) as connection:
+        migrations.create_schema(connection)
 
 
 def _lock_holder(error: duckdb.Error) -> str | None:

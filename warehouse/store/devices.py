@@ -13,14 +13,15 @@ def kept_ids(connection: Connection) -> set[str]:
 
 def is_stored(connection: Connection, catalogue: Catalogue) -> bool:
     """Whether the `devices` view shows this catalogue."""
-    return connection.execute("from _store.catalogue").fetchall() == [(_as_json(catalogue),)]
+    return connection.execute("from _store.catalogue").fetchall() == [(as_json(catalogue),)]
 
 
 def store(connection: Connection, catalogue: Catalogue | None = None) -> None:
     """Make the `devices` view show a catalogue, or else the built-in one. The caller holds the transaction."""
     shown = catalogue or built_in_catalogue().continuing(kept_ids(connection))
-    connection.execute("delete from _store.catalogue; insert into _store.catalogue values (?)", [_as_json(shown)])
+    connection.execute("delete from _store.catalogue; insert into _store.catalogue values (?)", [as_json(shown)])
 
 
-def _as_json(catalogue: Catalogue) -> str:
+def as_json(catalogue: Catalogue) -> str:
+    """A catalogue as it is stored."""
     return msgspec.json.encode(list(catalogue.devices.values())).decode()

@@ -15,7 +15,7 @@ from calib.settings import Settings, load_settings
 from calib.warehouse.devices import Catalogue
 from calib.warehouse.errors import CalibError
 from calib.warehouse.store import devices
-from calib.warehouse.store.database import DEFAULT_WAIT_S, Connection, Database, transaction
+from calib.warehouse.store.database import DEFAULT_WAIT_S, Connection, Database
 from calib.workers import run_tasks
 
 DEFAULT_WAREHOUSE = "calib.duckdb"
@@ -53,13 +53,6 @@ class Context:
     def catalogue(self) -> Catalogue:
         """The built-in devices and the user's, under the ids that this warehouse has for them."""
         return self.settings.catalogue().continuing(self.read(devices.kept_ids) if self.database.exists() else ())
-
-    def store_catalogue(self) -> None:
-        """Bring the `devices` view up to date with `calib.toml`."""
-        catalogue = self.catalogue
-        if not self.read(devices.is_stored, catalogue):
-            with self.database.writing() as connection, transaction(connection):
-                devices.store(connection, catalogue)
 
     def with_settings(self, **overrides: float | None) -> Self:
         """The same warehouse, with those settings replaced that aren't None."""

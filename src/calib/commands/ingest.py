@@ -73,7 +73,6 @@ def ingest(
         again = Rereader(context.database, rules, context.catalogue, read).reread(_among(stored, roots, outcomes))
         covered = {(outcome.path, outcome.source_id) for outcome in again}
         outcomes = [*again, *(outcome for outcome in outcomes if (outcome.path, outcome.source_id) not in covered)]
-    context.store_catalogue()
     return outcomes
 
 

@@ -15,8 +15,8 @@ from calib.ingestion.outcome import FileOutcome, Status
 from calib.ingestion.rules import Rules, overlaid, spelt_out, stored_options
 from calib.ingestion.storing import Landing, Pending, batches, store_batch
 from calib.ingestion.task import ReadFiles, ReadResult, ReadTask
-from calib.warehouse.devices import Catalogue
-from calib.warehouse.store import files, sources
+from calib.warehouse.devices import Catalogue, built_in_catalogue
+from calib.warehouse.store import devices, files, sources
 from calib.warehouse.store.database import Database, transaction
 from calib.warehouse.store.files import FileRecord
 from calib.warehouse.store.scratch import scratch_folder
@@ -45,11 +45,13 @@ class Loader:
         self._records: dict[str, FileRecord] = {}
         self._stored: dict[str, StoredSource] = {}
         self._forgotten: set[str] = set()
+        self._has_catalogue = devices.as_json(catalogue) == devices.as_json(built_in_catalogue())  # as a new one does
         if database.exists():
             with database.reading() as connection:
                 self._records = files.by_path(connection)
                 self._stored = sources.by_digest(connection)
                 self._forgotten = sources.forgotten_digests(connection)
+                self._has_catalogue = devices.is_stored(connection, catalogue)
         self._paths_by_stamp = defaultdict(list)  # a member has the stamp of its archive
         for record in self._records.values():
             self._paths_by_stamp[record.stamp].append(record.path)
@@ -100,7 +102,7 @@ class Loader:
         """Read and store some files, and return those that turn out to be archives."""
         archives = []
         with closing(self._read([self._request(file, scratch) for file in unread])) as answers:
-            for batch in batches(zip(unread, self._creating(answers), strict=True)):
+            for batch in batches(unread, self._creating(answers)):
                 archives += [file.found for file, answer in batch if answer.is_archive]
                 if read := [(file, answer) for file, answer in batch if not answer.is_archive]:
                     self._store(read)
@@ -199,12 +201,13 @@ class Loader:
             files.remember(connection, records, self._now)
 
     def _finish(self) -> None:
-        """Relabel, and drop the refusals of files that are gone."""
+        """Relabel, drop the refusals of files that are gone, and bring the `devices` view up to date."""
         self._database.create()
         gone = [path for path, record in self._records.items() if record.status != "stored" and self._is_gone(record)]
-        if not (gone or self._to_relabel):
+        if self._has_catalogue and not (gone or self._to_relabel):
             return
         with self._database.writing() as connection, transaction(connection):
+            devices.store(connection, self._catalogue)
             files.drop(connection, gone)
             for path, (file, source) in self._to_relabel.items():
                 if sources.relabel(connection, source.source_id, file.labels.given()):

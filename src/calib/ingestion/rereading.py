@@ -54,7 +54,7 @@ class Rereader:
     def _try(self, located: Sequence[tuple[StoredSource, Found]], scratch: Path) -> Iterator[StoredSource]:
         """Read some files, and yield the sources for which there is no need to try another."""
         with closing(self._read([self._request(*each, scratch) for each in located])) as answers:
-            for batch in batches(zip(located, answers, strict=True)):
+            for batch in batches(located, answers):
                 with self._database.writing() as connection:
                     for (source, found), answer in batch:
                         self._settle(connection, source, found, answer)

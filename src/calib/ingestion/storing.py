@@ -1,7 +1,7 @@
 """Storing a batch of files that have been read, and saying what became of each."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, TypeVar
@@ -19,11 +19,13 @@ from calib.warehouse.store import copies, sources
 from calib.warehouse.store.copies import Overlap
 from calib.warehouse.store.database import Connection
 from calib.warehouse.store.sources import StoredSource
+from calib.workers.local import usable_cores
 
 # A visit to the warehouse stores whole sources. It is made when any of these is reached.
 BATCH_FILES = 500
 BATCH_BYTES = 64 << 20
 BATCH_S = 5.0
+EARLY_BATCH_BYTES = 16 << 20  # fewer take less time to store than another visit does
 
 File = TypeVar("File")
 
@@ -60,14 +62,19 @@ class Landing:
         )
 
 
-def batches(results: Iterable[tuple[File, ReadResult]]) -> Iterator[list[tuple[File, ReadResult]]]:
-    """The results, in lots for one visit each."""
+def batches(files: Sequence[File], answers: Iterable[ReadResult]) -> Iterator[list[tuple[File, ReadResult]]]:
+    """The files with their answers, in lots for one visit each.
+
+    One lot ends as each core starts on its last file, so that little is left to store once the cores fall idle.
+    """
     batch, held_bytes, started = [], 0, time.monotonic()
-    for file, answer in results:
+    last_round = len(files) - usable_cores()
+    for count, (file, answer) in enumerate(zip(files, answers, strict=True), 1):
         batch.append((file, answer))
         for rows in answer.source.tables.values() if answer.source else ():
             held_bytes += int(rows.estimated_size()) if isinstance(rows, pl.DataFrame) else BATCH_BYTES
-        if len(batch) >= BATCH_FILES or held_bytes >= BATCH_BYTES or time.monotonic() - started >= BATCH_S:
+        enough_bytes = EARLY_BATCH_BYTES if count == last_round else BATCH_BYTES
+        if len(batch) >= BATCH_FILES or held_bytes >= enough_bytes or time.monotonic() - started >= BATCH_S:
             yield batch
             batch, held_bytes, started = [], 0, time.monotonic()
     if batch:
@@ -110,7 +117,12 @@ def store_batch(
     landings = [each and _dated(connection, file, each) for (file, _), each in zip(batch, landings, strict=True)]
     if any(row["kind"] == "run_table" for row in rows):
         copies.continue_run_tables(connection, first_id)
-    return _counted_once(connection, landings, first_id, first_id + len(rows) - 1, named) if rows else landings
+    if not rows:
+        return landings
+    last_id, may_hold_copies = first_id + len(rows) - 1, any("sightings" in its_tables for its_tables in tables)
+    future = sources.exclude_future(connection, first_id, last_id)
+    overlaps = copies.count_once(connection, first_id, last_id, named) if may_hold_copies else {}
+    return _counted_once(connection, landings, first_id, future, overlaps)
 
 
 def _traces_once(connection: Connection, landings: list[Landing | None], first_id: int) -> list[Landing | None]:
@@ -138,11 +150,13 @@ def _dated(connection: Connection, file: Pending, landing: Landing) -> Landing:
 
 
 def _counted_once(
-    connection: Connection, landings: list[Landing | None], first_id: int, last_id: int, named: Collection[int]
+    connection: Connection,
+    landings: list[Landing | None],
+    first_id: int,
+    future: Mapping[int, datetime],
+    overlaps: Mapping[int, Overlap],
 ) -> list[Landing | None]:
-    future = sources.exclude_future(connection, first_id, last_id)
     warnings = {source_id: future_warning(date) for source_id, date in future.items()}
-    overlaps = copies.count_once(connection, first_id, last_id, named)
     idle = {source_id for source_id, its in overlaps.items() if not (its.counted or its.replaces)}
     if idle:
         sources.discard(connection, list(idle))
