@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from calib.cli.messages import say, suggest
+from calib.cli.hints import ONWARD, Hint, suggest
+from calib.cli.messages import say
 from calib.cli.options import AllOption, DbOption, Format, FormatOption, SeedOption
 
 if TYPE_CHECKING:
@@ -34,11 +35,11 @@ def compare(
     emit(rows, format, view=_sizes_side_by_side, limit=None if show_all else DEFAULT_ROWS)
     if rows.is_empty():
         say("No two devices or clusters share a shape here that was timed in the same way.")
-        suggest("calib ingest PATH --cluster NAME, with the same shapes measured elsewhere")
+        suggest(db, Hint("ingest", "PATH", cluster="NAME", why="the same shapes, measured elsewhere"))
         return
     if format is Format.TABLE and rows["caveat"].is_not_null().any():
         say("* The frameworks differ, so the speed-up is the software's as well as the hardware's.")
-    suggest("calib dashboard --out report.html")
+    suggest(db, *ONWARD)
 
 
 def _sizes_side_by_side(rows: "pl.DataFrame") -> "pl.DataFrame":

@@ -1,6 +1,5 @@
 """`calib diff`."""
 
-import shlex
 import sys
 from enum import StrEnum
 from functools import partial
@@ -8,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from calib.cli.messages import printable, say, suggest
+from calib.cli.hints import Hint, suggest
+from calib.cli.messages import printable, say
 from calib.cli.options import AllOption, DbOption, Format, FormatOption
 
 if TYPE_CHECKING:
@@ -54,8 +54,15 @@ def diff(
         _name_switches(rows.head(SHOWN_ROWS).drop_nulls("after_kernel").head(SHOWN_SWITCHES))
     if rows.is_empty():
         say("These traces have no kernels: they were timed on the host." if by is By.KERNEL else "Nothing was timed.")
-    later = {By.PART: "operator", By.OPERATOR: "kernel", By.KERNEL: "shape"}.get(by)
-    suggest(f"calib diff {shlex.join([before, after])} --by {later}" if later else "calib steps --by shape")
+    closer = partial(Hint, "diff", before, after)
+    by_kernel = closer(by="kernel", needs=lambda status: status["traces_with_kernels"] == status["traces"])
+    hints = {
+        By.PART: [closer(by="operator")],
+        By.OPERATOR: [by_kernel, closer(by="shape")],
+        By.KERNEL: [closer(by="shape")],
+        By.SHAPE: [Hint("steps", by="shape", why="what is left to gain")] if len(rows) else [],
+    }
+    suggest(db, *hints[by])
 
 
 def _view(rows: "pl.DataFrame", by: By, shown: int | None) -> "pl.DataFrame":

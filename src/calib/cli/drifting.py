@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from calib.cli.messages import progress_bar, say, suggest
+from calib.cli.hints import FIT, ONWARD, Hint, suggest
+from calib.cli.messages import progress_bar, say
 from calib.cli.options import AllOption, DbOption, ExitStatus, Format, FormatOption, MarginOption
 
 if TYPE_CHECKING:
@@ -32,11 +33,12 @@ def drift(
     emit(rows, format, view=_comparisons_view, limit=None if all_rows else DEFAULT_ROWS)
     if rows.is_empty():
         say("Nothing to compare yet. That takes two weeks or versions of a series, with dates or a --cluster.")
-        suggest("calib ingest PATH --cluster NAME --measured-at DATE")
+        suggest(db, Hint("ingest", "PATH", "--cluster", "NAME", "--measured-at", "DATE"))
         return
     tripping = _findings(rows.filter("gate"))
     _explain(rows, tripping)
-    suggest("calib accept CHANGE_ID --note TEXT" if len(tripping) else "calib fit")
+    costliest = [Hint("accept", its_id, note="TEXT", why="if that is expected") for its_id in tripping["change_id"][:1]]
+    suggest(db, *costliest, *ONWARD)
     if gate and len(tripping):
         raise typer.Exit(ExitStatus.GATE_TRIPPED)
 
@@ -58,7 +60,8 @@ def accept(
     rows = Warehouse(db, progress=progress_bar).accept(*change_ids or (), all=all_changes, note=note)
     emit(rows, format, view=lambda rows: rows.select("change_id", _series(), "after", "verdict", "note"))
     say(f"Accepted {len(rows):,}." if len(rows) else "There was nothing to accept.")
-    suggest("calib fit" if "suspect" in rows["verdict"] else "calib drift --gate")
+    may_be_more = not all_changes and rows["after"].count()  # a lost series may have had nothing to compare
+    suggest(db, FIT, *([Hint("drift", why="what is left to review")] if may_be_more else ONWARD))
 
 
 def _series() -> "pl.Expr":

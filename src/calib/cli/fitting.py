@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from calib.cli.messages import progress_bar, say, suggest
+from calib.cli.hints import DASHBOARD, FIT, Hint, say_next, suggest
+from calib.cli.messages import progress_bar, say
 from calib.cli.options import (
     AllOption,
     DbOption,
@@ -62,7 +63,7 @@ def fit(
 
     report = Warehouse(db, progress=progress_bar).fit(seed=seed, jobs=jobs, scheduler=scheduler)
     show_report(report, format, everything=everything)
-    suggest("calib dashboard --out report.html, or calib predict --table FILE")
+    suggest(db, DASHBOARD, Hint("predict", table="FILE", needs=lambda status: status["parameters"]))
 
 
 @app.command()
@@ -97,7 +98,8 @@ def report(
         emit(rows, format, view=worst_view if worst else generations_view, limit=None if everything else DEFAULT_ROWS)
         if rows.is_empty():
             say("No shapes were held out." if worst else "No operation is well measured on two generations.")
-    suggest("calib parameters, or calib dashboard --out report.html")
+    rates = [] if worst else [Hint("parameters", needs=lambda status: status["parameters"])]
+    suggest(db, FIT, *rates, DASHBOARD)
 
 
 @app.command()
@@ -121,7 +123,9 @@ def parameters(
     only = SeriesFilter(op=op, device=device, dtype=dtype, cluster=cluster, framework=framework)
     rows = Warehouse(db).parameters(calibration=calibration, **only)
     emit(rows, format, view=parameters_view, limit=None if everything else DEFAULT_ROWS)
-    suggest("calib report --worst")
+    if rows.is_empty():
+        say("No model of an operation has parameters to show.")
+    suggest(db, FIT, Hint("report", "--worst", needs=lambda status: status["held_out_shapes"]), DASHBOARD)
 
 
 def _shape_option(column: ShapeColumn) -> inspect.Parameter:
@@ -188,7 +192,8 @@ def predict(
         **columns,
     )
     show_predictions(rows, format, everything=everything)
-    suggest("calib export models.json, to use these models inside a simulator")
+    for_simulators = Hint("export", "models.json", calibration=calibration, writes="models.json", why="for a simulator")
+    suggest(db, FIT, for_simulators)
 
 
 @app.command()
@@ -217,7 +222,6 @@ def score(
         decimal=decimal.value if decimal else None,
     )
     emit(rows, format, view=score_view, limit=None if everything else DEFAULT_ROWS)
-    suggest("calib report, for calib's own errors")
 
 
 @app.command()
@@ -232,4 +236,4 @@ def export(
     from calib.cli.output import emit
 
     emit(Warehouse(db).export(path, calibration=calibration), format)
-    suggest(f"in Python, calib.load_models({str(path)!r})")
+    say_next(f"in Python, calib.load_models({str(path)!r})")

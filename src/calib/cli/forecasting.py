@@ -1,12 +1,14 @@
 """`calib forecast` and `calib search`."""
 
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from calib.cli.fitting import CalibrationOption
-from calib.cli.messages import suggest
+from calib.cli.hints import FIT, Hint, say_next, suggest
 from calib.cli.options import (
     AllOption,
     DbOption,
@@ -17,6 +19,11 @@ from calib.cli.options import (
     SetOption,
     pairs,
 )
+
+if TYPE_CHECKING:
+    import polars as pl
+
+OWN_RUNS = Hint("ingest", "RUNS.csv", why="each run that you time improves the forecasts")
 
 app = typer.Typer()
 
@@ -63,16 +70,27 @@ def forecast(
     )
     if as_run:
         emit(rows, format, view=lambda runs: runs.select("run_id", "gpu", "n_gpus", "measured_at", "step_time_s"))
-        suggest("the same with --format csv > runs.csv, then calib ingest runs.csv && calib fit")
+        suggest(db, Hint("ingest", "RUNS.csv", why="once --format csv has saved these runs there"))
     elif table:
         views.show_runs(rows, format, everything=everything)
-        suggest("calib ingest RUNS.csv && calib fit, so that each run that you time improves the next forecast")
+        suggest(db, FIT, OWN_RUNS)
     elif sweep:
         views.show_sweep(rows, format)
-        suggest("calib search SCENARIO, to choose the layout too")
+        suggest(db, FIT, OWN_RUNS)
     else:
         views.show_figures(rows, format)
-        suggest("open the trace in Perfetto" if trace else "calib forecast SCENARIO --sweep, or calib search SCENARIO")
+        if trace:
+            say_next(f"open {shlex.quote(str(trace))} in Perfetto")
+        else:
+            suggest(db, FIT, *_what_ifs(scenario, rows, calibration))
+
+
+def _what_ifs(scenario: Path | None, figures: "pl.DataFrame", calibration: int | None) -> Iterator[Hint]:
+    """Both need a modelled step. A search also needs prices, and a layout that fits."""
+    if "bottleneck" in figures["figure"]:
+        if "cost_usd" in figures["figure"] and figures.filter(figure="fits")["value"].min():
+            yield Hint("search", scenario, calibration=calibration, why="the fastest and cheapest layouts")
+        yield Hint("forecast", scenario, "--sweep", calibration=calibration, why="at other batch sizes")
 
 
 @app.command()
@@ -94,4 +112,4 @@ def search(
     show_front(
         Warehouse(db).search(scenario, keep=keep, plot=plot, calibration=calibration), format, everything=everything
     )
-    suggest("calib forecast SCENARIO, with a plan's islands and layouts written into it")
+    suggest(db, FIT, Hint("forecast", "SCENARIO", why="with a plan's islands and layouts written into it"))

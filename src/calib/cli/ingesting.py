@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from calib.cli import options as o
-from calib.cli.messages import progress_bar, say, suggest
+from calib.cli.hints import ONWARD, STEPS, suggest
+from calib.cli.messages import progress_bar, say
 from calib.cli.options import ExitStatus, Format
 
 if TYPE_CHECKING:
@@ -57,8 +58,11 @@ def ingest(
     emit(files, format, view=files_view, limit=None if show_all else DEFAULT_ROWS)
     refused = [outcome for outcome in outcomes if outcome.status == "refused"]
     status = report_outcomes(outcomes, refused)
-    if any(outcome.source_id for outcome in outcomes):
-        suggest("calib fit")
+    kinds = {outcome.kind for outcome in outcomes if outcome.status == "added"}
+    if kinds == {"pytorch_trace"}:
+        suggest(db, STEPS, *ONWARD)
+    elif any(outcome.source_id for outcome in outcomes):
+        suggest(db, *ONWARD)
     elif paths and not refused:
         say("Nothing here is a PyTorch Profiler trace, an nccl-tests log, an operation table or a run table.")
     raise typer.Exit(status)
@@ -100,7 +104,7 @@ def forget(
     from calib.cli.output import emit
 
     emit(Warehouse(db).forget(*source_ids), format, view=lambda rows: rows.select("source_id", "kind", "path"))
-    suggest("calib fit")
+    suggest(db, *ONWARD)
 
 
 @app.command()
@@ -114,4 +118,4 @@ def prune(
     from calib.cli.output import emit
 
     emit(Warehouse(db).prune(older_than_days=older_than_days), format)
-    suggest("calib sources")
+    suggest(db, *ONWARD)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from calib.cli.messages import progress_bar, suggest
+from calib.cli.hints import Hint, say_next, suggest
+from calib.cli.messages import progress_bar
 from calib.cli.options import DbOption, ExitStatus, Format, FormatOption
 from calib.measure.catalogue import MAX_CONFIGURATIONS
 from calib.measure.groups import SIZES_MIB
@@ -59,7 +60,7 @@ def measure(
 
     if export:
         emit(Warehouse(db).measure(export=export), format)
-        suggest(f"where PyTorch is, {shlex.join(['python', export.name, '--out', 'measured/', '--minutes', '20'])}")
+        say_next(f"where PyTorch is, {shlex.join(['python', export.name, '--out', 'measured/', '--minutes', '20'])}")
         return
     outcomes = Warehouse(db, progress=progress_bar).measure(
         out,
@@ -74,7 +75,7 @@ def measure(
         return
     emit(outcomes, format, view=_counts)
     if outcomes["path"].count():
-        suggest(shlex.join(["calib", "ingest", str(out), *(["--db", str(db)] if db else [])]))
+        suggest(db, Hint("ingest", out))
     elif not configurations and outcomes.is_empty():
         raise typer.BadParameter("0 leaves only collectives, which need torchrun.", param_hint="--configurations")
     elif "failed" in outcomes["status"] or "out_of_memory" in outcomes["status"]:

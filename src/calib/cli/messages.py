@@ -22,11 +22,6 @@ def say(message: str) -> None:
     sys.stderr.write(printable(message) + "\n")
 
 
-def suggest(next_step: str) -> None:
-    """End a command by naming the useful next one."""
-    say(f"Next: {next_step}")
-
-
 class StderrHandler(logging.Handler):
     """Shows what the API logs."""
 

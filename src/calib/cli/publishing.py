@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from calib.cli.messages import say, suggest
+from calib.cli.hints import FIT, Hint, suggest
+from calib.cli.messages import say
 from calib.cli.options import DbOption, Format, FormatOption
 
 app = typer.Typer()
@@ -35,7 +36,7 @@ def dashboard(
         return
     page = Warehouse(db).dashboard(out)
     if format is Format.TABLE:
-        say(f"Wrote {page}")
+        say(f"Wrote {page}. Open it in a browser.")
     else:
         emit(pl.DataFrame({"path": [str(page)]}), format)
-    suggest("open it in a browser; calib recalibrate PATH --out DIR renews it each week")
+    suggest(db, FIT, Hint("recalibrate", "PATH", out="DIR", why="each week, to renew the page"))

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from calib.cli.messages import say, suggest
+from calib.cli.hints import ONWARD, suggest
+from calib.cli.messages import say
 from calib.cli.options import DbOption, Format, FormatOption
 
 app = typer.Typer()
@@ -19,9 +20,11 @@ def sources(db: DbOption = None, format: FormatOption = Format.TABLE) -> None:
 
     listed = Warehouse(db).sources()
     emit(listed, format, view=sources_view)
+    if listed.is_empty():
+        say("The warehouse holds no source.")
     for line in advice_lines(listed) if format is Format.TABLE else ():
         say(line)
-    suggest("calib fit" if len(listed) else "calib ingest PATH")
+    suggest(db, *ONWARD)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """`recalibrate`."""
 
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -7,8 +8,9 @@ from typing import Annotated
 import typer
 
 from calib.cli import options as o
+from calib.cli.hints import db_option, say_next
 from calib.cli.ingesting import ingest_options, report_outcomes
-from calib.cli.messages import progress_bar, say, suggest
+from calib.cli.messages import progress_bar, say
 from calib.cli.options import ExitStatus, Format
 from calib.warehouse.errors import GateError
 
@@ -58,11 +60,11 @@ def recalibrate(
             max_mape=max_mape,
             seed=seed,
             on_ingested=lambda files: statuses.append(report_outcomes(files, [f for f in files if f.is_new_refusal])),
-            on_finding=reasons.append,
+            on_finding=lambda reason: reasons.append(reason + db_option(db) * (" calib accept " in reason)),
             **options,
         )
     show_report(warehouse.report(), format, everything=show_all)
     if reasons:
         say("\n  ".join(["The gate tripped:" if gate else "To look at (--gate would trip):", *reasons]))
-    suggest(f"open {out.absolute() / 'index.html'} in a browser")
+    say_next(f"open {shlex.quote(str(out.expanduser().absolute() / 'index.html'))} in a browser")
     raise typer.Exit(max(*statuses, ExitStatus.GATE_TRIPPED if gate and reasons else 0))

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from calib.cli.fitting import ClusterOption, FrameworkOption
-from calib.cli.messages import say, suggest
+from calib.cli.hints import FIT, STEPS, Hint, suggest
+from calib.cli.messages import say
 from calib.cli.options import AllOption, DbOption, Format, FormatOption
 from calib.cli.steps import SourceOption, StepOption
 
@@ -58,24 +59,26 @@ def replay(
         scale=_factors(scale or []), trace=trace,
     )  # fmt: skip
     emit(rows, format, view=_steps_view if by is By.STEP else _view, limit=None if show_all else DEFAULT_ROWS)
-    if rows.is_empty() and step is not None:
-        say(f"No trace has timed work in step {step}.")
-        suggest("calib steps")
-    elif rows.is_empty():
-        say("No trace has timed work to replay.")
-        suggest("calib ingest TRACES")
+    if rows.is_empty():
+        say("No trace has timed work to replay." if step is None else f"No trace has timed work in step {step}.")
+        suggest(db, STEPS, Hint("ingest", "TRACES"))
     elif by is By.STEP:
         _explain_steps(rows, changed=bool(scale or device))
         if trace:
             say(f"Wrote {trace}. Open it in Perfetto; slices on the critical path are marked `critical`.")
         elif not (scale or device):
-            suggest(f"calib replay --by step --scale gemm=0.5 --source {rows['source_id'][0]}")
+            suggest(
+                db, Hint("replay", by="step", source=rows["source_id"][0], scale="NAME=FACTOR", why="such as gemm=0.5")
+            )
     elif by is By.TRACE:
         say("Times are sums over the covered calls, with 90% intervals: no overlap or idling.")
         say("A traced collective includes its wait for other ranks, so the speed-up leaves collectives out.")
-        suggest(f"calib replay --device {rows['target_device'][0]} --by op --source {rows['source_id'][0]}")
+        first = rows["source_id"][0]
+        suggest(
+            db, Hint("replay", device=device, by="op", source=first, step=step, cluster=cluster, framework=framework)
+        )
     else:
-        suggest(f"calib report --device {rows['target_device'][0]}")
+        suggest(db, FIT, Hint("report", why="the models' errors", needs=lambda status: status["series"]))
 
 
 def _factors(options: list[str]) -> dict[str, float]:

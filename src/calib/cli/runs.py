@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from calib.cli.messages import say, suggest
+from calib.cli.hints import FIT, Hint, suggest
+from calib.cli.messages import say
 from calib.cli.options import AllOption, DbOption, Format, FormatOption, SeedOption
 
 app = typer.Typer()
@@ -36,7 +37,7 @@ def runs(
     summary = Warehouse(db).runs(by or None, metric, seed=seed)
     if summary.is_empty():
         emit(summary, format)
-        suggest("calib ingest RUNS.csv")
+        suggest(db, Hint("ingest", "RUNS.csv"))
         return
     shown, legend = (
         (summary, None) if format is not Format.TABLE else (metric_per_row if metric else metrics_side_by_side)(summary)
@@ -44,8 +45,8 @@ def runs(
     emit(shown, format, limit=None if show_all else DEFAULT_ROWS)
     if legend:
         say(legend)
-    suggest(
-        "calib fit, to calibrate forecasts on these runs"
-        if metric
-        else "calib runs --metric NAME, for one metric's quartiles and interval"
-    )
+    if metric:
+        suggest(db, FIT, Hint("forecast", "SCENARIO"))
+    else:
+        groups = [word for name in by or () for word in ("--by", name)]
+        suggest(db, Hint("runs", *groups, metric=summary["metric"][0], why="its quartiles and interval"))

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from calib.cli.messages import say, suggest
+from calib.cli.hints import FIT, ONWARD, STEPS, Hint, suggest
+from calib.cli.messages import say
 from calib.cli.options import AllOption, DbOption, Format, FormatOption
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def steps(
         emit(rows, format)
         wanted = {By.COLLECTIVE: "collectives of a job with several ranks", By.KERNEL: "kernels"}.get(by, "timed work")
         say(f"No trace has {wanted}{'' if step is None else f' in step {step}'}.")
-        suggest("calib ingest TRACES" if step is None else "calib steps")
+        suggest(db, STEPS, Hint("ingest", "TRACES"))
         return
     in_table, has_headroom = format is Format.TABLE, by in (By.KERNEL, By.SHAPE)
     shown = None if show_all else SHOWN_STEPS if by is By.STEP else DEFAULT_ROWS
@@ -65,7 +66,7 @@ def steps(
     if has_headroom and in_table and shown:  # so that the trace with most at stake is shown, however many there are
         stake = "recoverable_us" if by is By.SHAPE else "time_us"
         rows = rows.sort(stake, descending=True, nulls_last=True, maintain_order=True)
-    advice = _next_command(by, rows)
+    closer = _closer_look(by, rows, step)
     if in_table and shown and by not in (By.STEP, By.COLLECTIVE):
         rows = views.share_rows(rows)
     view = {
@@ -81,22 +82,28 @@ def steps(
     if in_table and by is By.STEP and rows["straggler"].count():
         jobs = warehouse.stragglers(source=source or None)
         _name_stragglers(jobs.join(rows.drop_nulls("straggler"), on="job", how="semi", maintain_order="left"))
-    suggest(advice)
+    suggest(db, *closer, *ONWARD)
 
 
-def _next_command(by: By, rows: "pl.DataFrame") -> str:
-    first = f"--source {rows['source_id'][0]}"
+def _closer_look(by: By, rows: "pl.DataFrame", step: int | None) -> list[Hint]:
+    """At the trace of the first row."""
+    first = rows.row(0, named=True)
+    trace = {"source": first["source_id"], "step": step}
     match by:
         case By.STEP:
-            return f"calib steps --by operator {first}"
+            return [Hint("steps", by="operator", **trace)]
         case By.OPERATOR | By.ANNOTATION if not rows["predicted_us"].count():
-            return f"calib fit, to see predicted times beside these, or calib steps --by shape {first}"
+            predictions = Hint("fit", why="to see predicted times beside these", needs=FIT.needs)
+            return [predictions, Hint("steps", by="shape", **trace)]
         case By.OPERATOR | By.ANNOTATION | By.KERNEL:
-            return f"calib steps --by shape {first}"
-        case By.SHAPE:
-            return f"calib replay --by step {first} --scale NAME=FACTOR, to see what a gain does to the step"
-        case By.COLLECTIVE:
-            return "calib dashboard --out report.html"
+            return [Hint("steps", by="shape", **trace)]
+        case By.SHAPE if first["op"]:
+            halved = Hint(
+                "replay", by="step", **trace, scale=f"{first['op']}=0.5", why="what halving its time does to the step",
+                needs=lambda status: first["source_id"] in status["replayable_ids"],
+            )  # fmt: skip
+            return [halved]
+    return []
 
 
 def _name_stragglers(jobs: "pl.DataFrame") -> None:
