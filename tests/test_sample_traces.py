@@ -1,5 +1,6 @@
 import gzip
 import json
+import shutil
 from datetime import date
 from pathlib import Path
 
@@ -61,3 +62,20 @@ def test_drift_finds_the_planted_regressions_and_nothing_else(ingested):
     assert (kernel["device"], kernel["after"]) == ("a100_sxm_80gb", "2026-W52")
     assert kernel["affected"].startswith("synthetic_flash_bwd")
     assert kernel["affected_ratio"] == pytest.approx(2, rel=0.03)
+
+
+def test_halving_the_slowed_kernel_gives_back_the_step_of_the_week_before(ingested):
+    warehouse = Warehouse(ingested[0])
+    steps = warehouse.steps()
+    before, after = (steps.filter(pl.col("path").str.contains(f"a100/2026-W{week}/job")) for week in (51, 52))
+    replayed = warehouse.replay(by="step", source=after["source_id"][0], scale={"attention_backward": 0.5})
+    assert replayed["predicted_us"].mean() == pytest.approx(before["step_time_us"].mean(), rel=0.01)
+
+
+def test_the_demo_finds_its_planted_regressions_and_nothing_else(cli, tmp_path, ingested):
+    shutil.copy(ingested[0], tmp_path)
+    done = cli("recalibrate", SAMPLES, "--out", "report", "--gate")
+    assert (done.status, done.err.count("calib accept"), "warning" in done.err) == (3, 2, False), done.err
+    assert "all_reduce bf16 on h100_sxm" in done.err
+    assert "synthetic_flash_bwd" in done.err
+    assert str(tmp_path / "report/index.html") in done.err

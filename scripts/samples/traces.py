@@ -72,6 +72,11 @@ class Rank:
         self._event("cuda_runtime", "cudaLaunchKernel", self.host + 2, LAUNCH_US, {"correlation": self._launches})
         self.host += HOST_US_PER_CALL
 
+    def synchronise(self) -> None:
+        self._launches += 1
+        start, self.host = self.host, max(self.host, self.compute)
+        self._event("cuda_runtime", "cudaDeviceSynchronize", start, self.host - start, {"correlation": self._launches})
+
     def kernel(self, name: str, start: float, end: float, stream: int, args: dict[str, Any]) -> None:
         args = {"device": self.rank, "stream": stream, "correlation": self._launches} | args
         self._event("kernel", name, start, end - start, args, pid=self.rank, tid=stream)
@@ -128,7 +133,7 @@ def _train(ranks: list[Rank], number: int, model: Model) -> None:
             with _all_annotated(ranks, phase):
                 _run_phase(ranks, calls)
         for rank in ranks:
-            rank.host = max(rank.host, rank.compute)  # the loop reads the loss
+            rank.synchronise()  # the loop reads the loss
 
 
 def _run_phase(ranks: list[Rank], calls: list[Call]) -> None:

@@ -126,11 +126,3 @@ def test_each_recipes_command_runs_with_the_example_settings(cli, tmp_path, no_p
     done = cli(*shlex.split(command.replace(" /", " ./")), "--jobs", 1)
     assert done.status == 0, done.err
     assert list(tmp_path.glob("**/report/models.json"))
-
-
-def test_the_demo_finds_its_planted_regressions_and_nothing_else(cli, tmp_path):
-    done = cli("recalibrate", ROOT / "sample_traces", "--out", "report", "--gate")
-    assert (done.status, done.err.count("calib accept"), "warning" in done.err) == (3, 2, False), done.err
-    assert "all_reduce bf16 on h100_sxm" in done.err
-    assert "synthetic_flash_bwd" in done.err
-    assert str(tmp_path / "report/index.html") in done.err
