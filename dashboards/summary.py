@@ -52,11 +52,22 @@ def _inert(text: str) -> str:
     def protect(word: re.Match[str]) -> str:
         if _INERT_WORD.fullmatch(word[0]):
             return word[0]
-        fence = "`" * (1 + max(map(len, re.findall("`+", word[0])), default=0))
+        opening, name, closing = _apart_from_punctuation(word[0])
+        fence = "`" * (1 + max(map(len, re.findall("`+", name)), default=0))
         padding = " " if len(fence) > 1 else ""
-        return f"{fence}{padding}{word[0]}{padding}{fence}"
+        return f"{opening}{fence}{padding}{name}{padding}{fence}{closing}"
 
     return _WORD.sub(protect, _UNPRINTABLE.sub(" ", text))
+
+
+def _apart_from_punctuation(word: str) -> tuple[str, str, str]:
+    """A word, between the sentence's marks before and after it. Its own brackets stay in it."""
+    start, end = int(word.startswith("(") and word.count("(") > word.count(")")), len(word)
+    while end > start + 1 and (
+        word[end - 1] in ".,:;" or (word[end - 1] == ")" and word.count(")", 0, end) > word.count("(", 0, end))
+    ):
+        end -= 1
+    return (word[:start], word[start:end], word[end:]) if start < end else ("", word, "")
 
 
 def colophon(contents: Contents) -> list[str]:

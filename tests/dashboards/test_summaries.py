@@ -109,6 +109,7 @@ def test_a_figure_that_is_not_finite_is_null_in_json():
         "www.a.test a@b.test",
         "&lt; \\ $x$ |",
         "@all #12",
+        "(a::b) (*c* d)) ( ) (. e::f().",
     ],
 )
 def test_a_name_is_only_ever_text_in_markdown(name):
@@ -119,6 +120,12 @@ def test_a_name_is_only_ever_text_in_markdown(name):
     assert {child.type for child in line.children} == {"text", "code_inline"}
     assert f"on {' '.join(name.split())}: 20.0%" in "".join(child.content for child in line.children)
     assert not {"@", "#", "$"} & {letter for child in line.children if child.type == "text" for letter in child.content}
+
+
+def test_a_sentences_brackets_and_stops_stay_outside_a_name_set_as_code():
+    summary = "gemm<f(x)> (in aten::mm) is slower (a::b and c::d()), see e::f."
+    text = as_markdown(contents(drift=[change() | {"summary": summary}]), [])
+    assert "`gemm<f(x)>` (in `aten::mm`) is slower (`a::b` and `c::d()`), see `e::f`." in text
 
 
 def test_slowdowns_come_before_speed_ups_and_the_most_time_first():
