@@ -99,3 +99,7 @@ def test_the_table_shows_the_trace_with_most_to_gain_however_late_it_came(store,
     shown = cli("steps", "--by", "shape")
     assert "9,000" in shown.out
     assert "--source 2" in shown.err
+    monkeypatch.setattr("calib.cli.output.DEFAULT_ROWS", 2)
+    monkeypatch.setattr("calib.cli.step_views.DEFAULT_ROWS", 2)
+    shown = cli("steps", "--by", "shape").out
+    assert shown.index("9,000") < shown.index("2,000")

@@ -206,6 +206,7 @@ def test_the_command_prints_the_change_and_writes_the_retimed_step(stored, cli, 
     warehouse = stored(chain(200, 1000).step(2, 10_115, 20))  # the profiler stopped in step 2
     shown = cli("replay", "--by", "step", "--scale", "gemm=0.5", "--trace", "out.json")
     assert "from 10.02 ms to 5.01 ms (-49.9%)" in shown.err
+    assert "host's own work" not in shown.err
     assert max(map(len, shown.out.splitlines())) <= 100
     events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
     kernels = [(each["ts"], each["dur"], each["args"]["critical"]) for each in events if each.get("cat") == "compute"]
@@ -224,6 +225,11 @@ def test_the_command_prints_the_change_and_writes_the_retimed_step(stored, cli, 
         assert "would overwrite" in cli("replay", "--by", "step", "--trace", name).err
     assert "no step 9" in cli("replay", "--by", "step", "--step", 9, "--trace", "out.json").err
     assert json.loads((tmp_path / "out.json").read_text())["traceEvents"] == events
+
+
+def test_a_host_bound_step_says_why_it_gains_nothing(stored, cli):
+    stored(chain(200, 10))
+    assert "The host's own work is" in cli("replay", "--by", "step", "--scale", "gemm=0.5").err
 
 
 def test_a_pruned_trace_says_how_to_get_its_kernels_back(stored):

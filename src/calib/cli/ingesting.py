@@ -117,5 +117,8 @@ def prune(
     from calib.api import Warehouse
     from calib.cli.output import emit
 
-    emit(Warehouse(db).prune(older_than_days=older_than_days), format)
+    pruned = Warehouse(db).prune(older_than_days=older_than_days)
+    emit(pruned, format)
+    if pruned.is_empty():
+        say("No trace that old still has its events.")
     suggest(db, *ONWARD)

@@ -19,6 +19,7 @@ app = typer.Typer()
 
 PATH_WIDTH = 26
 NOTABLE_PCT = 5
+HOST_BOUND_PCT = 50
 
 
 class By(StrEnum):
@@ -131,6 +132,8 @@ def _explain_steps(rows: "pl.DataFrame", *, changed: bool) -> None:
     elif changed and one_job and traced_us:
         change = f"{predicted_us / traced_us - 1:+.1%}"
         say(f"The mean step goes from {traced_us / 1e3:,.2f} ms to {predicted_us / 1e3:,.2f} ms ({change}).")
+    if changed and (host := mean_pct("critical_host_pct")) >= HOST_BOUND_PCT:
+        say(f"The host's own work is {host:.0f}% of the critical path, and faster kernels don't shorten that.")
     say("Retimed is a share of the kernels' time; the later columns are shares of the predicted critical path.")
     if inferred := int(rows["inferred_waits"].sum()):
         waits = inferred + int(rows["recorded_waits"].sum())

@@ -5,11 +5,10 @@ import math
 import polars as pl
 
 from calib.calibrate.runs import STATISTICS
-from calib.cli.output import PIPED_WIDTH, cell
+from calib.cli.output import COLUMN_GAP, PIPED_WIDTH, cell
 
 DIGITS = 4
 MILLION = 1e6
-COLUMN_GAP = 2
 TITLES = {
     "tokens_per_s": "tokens/s",
     "tokens_per_s_per_gpu": "per GPU",

@@ -55,7 +55,9 @@ def readable(shape: pl.Expr) -> pl.Expr:
 def share_rows(rows: pl.DataFrame) -> pl.DataFrame:
     """Put first the rows that fit, which are shared among the traces in the order in which they come."""
     rows = rows.sort(pl.int_range(pl.len()).over("source_id") // SHOWN_PER_TRACE, maintain_order=True)
-    return rows.sort(pl.int_range(pl.len()) >= DEFAULT_ROWS, "source_id", maintain_order=True)
+    place = pl.int_range(pl.len())
+    rows = rows.with_columns(first_place=place).with_columns(pl.col("first_place").min().over("source_id"))
+    return rows.sort(place >= DEFAULT_ROWS, "first_place", maintain_order=True)
 
 
 def _of_traces(rows: pl.DataFrame, *columns: pl.Expr | str) -> pl.DataFrame:
@@ -170,7 +172,7 @@ def headroom_sentence(rows: pl.DataFrame) -> str:
     top = rows.with_columns(name=name).top_k(1, by="recoverable_us").row(0, named=True)
     [short] = short_names([top["name"]], SENTENCE_NAME_WIDTH).values() if "kind" in top else [top["name"]]
     unknown_us = float(rows.filter(pl.col("recoverable_us").is_null())["time_us"].sum())
-    unknown = f" For {unknown_us / total_us:.0%} of the time nothing is known." if unknown_us >= total_us / 100 else ""
+    unknown = f" The headroom of {unknown_us / total_us:.0%} of the time is unknown." * (unknown_us >= total_us / 100)
     place = f"{short} of source {top['source_id']}" if traces > 1 else short
     cause = f": {top['hint']}" if top["hint"] else ""
     return (

@@ -222,13 +222,15 @@ def search_deployments(job: Job, forecaster: Forecaster, keep: float) -> SearchR
         *input_warnings(job),
         *dict.fromkeys(f"{each.correction.in_full}." for each in options if each.correction.caveat),
     ]
-    notes = [*_remarks(job, granules), _verdict(rows[0], rows[chosen], len(found.counts))]
+    notes = [*_remarks(job, granules), _verdict(rows, chosen, len(found.counts))]
     notes += [_sensitivity(name, *changes) for name, changes in flips.items()]
     return SearchResult(_marked(rows, chosen, flips), tuple(warnings), tuple(notes))
 
 
-def _verdict(fastest: dict[str, Any], chosen: dict[str, Any], tried: int) -> str:
-    among = f"Of {tried:,} deployment{'s' * (tried != 1)}"
+def _verdict(front: list[dict[str, Any]], choice: int, tried: int) -> str:
+    fastest, chosen, among = front[0], front[choice], f"Of {tried:,} deployment{'s' * (tried != 1)}"
+    if len(front) == 1:
+        return f"{among}, the fastest is also the cheapest."
     if chosen is fastest:
         return f"{among}, the fastest is also the cheapest that is fast enough. Try a lower --keep."
     kept, saved = chosen["tokens_per_s"] / fastest["tokens_per_s"], 1 - chosen["cost_usd"] / fastest["cost_usd"]
