@@ -1,19 +1,15 @@
 import json
 import logging
 import os
-from functools import cache
 from pathlib import Path
 
 import pytest
-import typer
 from hypothesis import settings
 
 from calib.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
-
-built_once = cache(typer.main.get_command)  # Typer would read every command's annotations again at each call
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +40,6 @@ def cli(tmp_path, monkeypatch, capsys):
     """Runs `calib ARGS...` in this process, in `tmp_path`, and returns its status, out, err and JSON rows."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("typer.main.get_command", built_once)
 
     def run(*args):
         monkeypatch.setattr("sys.argv", ["calib", *map(str, args)])

@@ -11,7 +11,7 @@ import pytest
 import calib
 from calib.workers import run_tasks
 from tests.calib.files import gemm_table, nccl_log, trace, write
-from tests.calib.processes import finish, start, wait_until
+from tests.calib.processes import wait_until
 from tests.calib.tasks import square_or_die
 
 HERE = Path(__file__).parent
@@ -49,15 +49,15 @@ def scheduler(tmp_path_factory):
     assert not (folder / "stray").exists()
 
 
-def test_the_cluster_gives_the_local_runs_warehouse_and_models(tmp_path, scheduler):
+def test_the_cluster_gives_the_local_runs_warehouse_and_models(cli, tmp_path, scheduler):
     for name, content in {"a.json": trace(300), "b.log": nccl_log(12), "c.csv": gemm_table(40), "d": "?"}.items():
         write(tmp_path / "data" / name, content)
     local, remote = calib.open(tmp_path / "local.duckdb"), calib.open(tmp_path / "remote.duckdb")
     local.ingest(tmp_path / "data", measured_at="2026-01-05", jobs=1)
     local.fit(jobs=1)
     for command in (["ingest", tmp_path / "data", "--measured-at", "2026-01-05"], ["fit"]):
-        status, _, err = finish(start(*command, "--scheduler", scheduler, "--db", remote.path))
-        assert status == 0, err
+        done = cli(*command, "--scheduler", scheduler, "--db", remote.path)
+        assert done.status == 0, done.err
     for query in ("select * exclude (ingested_at) from sources", "from measurements", "from events"):
         assert len(local.sql(query)) > 0
         assert remote.sql(f"{query} order by all").equals(local.sql(f"{query} order by all"))
@@ -73,11 +73,12 @@ def test_a_dead_worker_costs_a_retry_and_a_fatal_item_is_singled_out(tmp_path, s
     assert list(results) == [25, "FATAL", 36]
 
 
-def test_an_unreachable_scheduler_is_a_clear_error(tmp_path):
+def test_an_unreachable_scheduler_is_a_clear_error(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("calib.workers.cluster.CONNECT_S", 0.2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))  # ours, and never listening
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
         log = write(tmp_path / "a.log", nccl_log())
-        status, _, err = finish(start("ingest", log, "--scheduler", address, cwd=tmp_path))
-    assert (status, "Traceback" in err) == (1, False)
-    assert f"{address}: no Dask scheduler answers" in err
+        done = cli("ingest", log, "--scheduler", address)
+    assert (done.status, "Traceback" in done.err) == (1, False)
+    assert f"{address}: no Dask scheduler answers" in done.err

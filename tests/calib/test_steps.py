@@ -73,24 +73,24 @@ def test_other_runs_of_a_job_are_not_its_ranks(tmp_path, later_s):
     assert warehouse.steps()["job"].to_list() == ["job-1"] * 2 + ["job-3"] * 3
 
 
-def three_days(folder):
+@pytest.fixture(scope="module")
+def three_days(tmp_path_factory):
     """A job of three ranks on each day. Rank 0 is last at the all-reduce, and its trace the first of the three."""
     days = [[rank(n, 10 + (day + 1) * 100 * n, began_s=day * DAY_S) for n in range(3)] for day in range(3)]
-    return ingest(folder, *days[0], *days[1], *days[2])
+    return ingest(tmp_path_factory.mktemp("three_days"), *days[0], *days[1], *days[2])
 
 
 @pytest.mark.parametrize("by", ["step", "collective", "operator"])
 @pytest.mark.parametrize("sources", [[5], [2, 9]])
-def test_chosen_traces_have_the_figures_that_they_have_among_all(tmp_path, by, sources):
-    warehouse = three_days(tmp_path)
-    chosen = warehouse.steps(by, source=sources)
+def test_chosen_traces_have_the_figures_that_they_have_among_all(three_days, by, sources):
+    chosen = three_days.steps(by, source=sources)
     assert set(chosen["source_id"]) == set(sources)
-    assert chosen.equals(warehouse.steps(by).filter(pl.col("source_id").is_in(sources)))
+    assert chosen.equals(three_days.steps(by).filter(pl.col("source_id").is_in(sources)))
 
 
-def test_the_page_matches_the_ranks_of_the_latest_traces_with_their_whole_jobs(tmp_path, monkeypatch):
+def test_the_page_matches_the_ranks_of_the_latest_traces_with_their_whole_jobs(three_days, monkeypatch):
     monkeypatch.setattr("calib.warehouse.store.traces.trace_ids", lambda _: list(range(1, 2006)))  # five too many
-    contents = contents_of(three_days(tmp_path)._context)
+    contents = contents_of(three_days._context)
     waits = contents["steps"].select("source_id", "waiting_us").sort("source_id")
     assert waits.rows() == [(6, 400), (7, 0), (8, 300), (9, 600)]
     assert set(contents["operators"]["source_id"]) == {6, 7, 8, 9}
@@ -180,9 +180,14 @@ def test_events_have_the_base_time_added(tmp_path):
     assert warehouse.sql("select * from events").rows() == [(1, "kernel", "kernel", EPOCH_NS + 1001, 2000)]
 
 
+@pytest.fixture(scope="module")
+def long_name(tmp_path_factory):
+    return ingest(tmp_path_factory.mktemp("long_name"), rank(0, 990).call("x" * 200, 500, 12_345_678, MM), rank(1, 10))
+
+
 @pytest.mark.parametrize("by", ["step", "operator", "annotation", "collective", "kernel", "shape"])
-def test_every_table_fits_the_terminal_and_says_when_it_is_empty(tmp_path, cli, by):
-    ingest(tmp_path, rank(0, 990).call("x" * 200, 500, 12_345_678, MM), rank(1, 10))
+def test_every_table_fits_the_terminal_and_says_when_it_is_empty(long_name, monkeypatch, cli, by):
+    monkeypatch.setenv("CALIB_DB", str(long_name.path))
     shown = cli("steps", "--by", by)
     assert 2 < len(shown.out.splitlines()) <= (11 if by in ("kernel", "shape") else 8)  # those lead with a sentence
     assert max(map(len, shown.out.splitlines())) <= 100
