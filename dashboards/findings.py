@@ -280,10 +280,12 @@ def _error_of(row: dict[str, Any], topic: str, ending: str = "") -> Finding:
 
 def _gaps(contents: Contents) -> Iterator[Finding]:
     thin = contents["coverage"].filter(pl.col("covered_pct") < THIN_COVERAGE_PCT)
+    # A collective in which a rank waited is covered: by the rank that came last.
+    excluded = contents["exclusions"].filter(~pl.col("reason").str.starts_with("waiting for rank"))
     gaps = (
         (contents["accuracy"]["mape"].null_count(), "series", "with too few shapes to score"),
         (len(thin), "trace", f"with under {THIN_COVERAGE_PCT:g}% of the time measured"),
-        (int(contents["exclusions"]["rows"].sum()), "measurement", "excluded"),
+        (int(excluded["rows"].sum()), "measurement", "excluded"),
         (len(contents["refusals"].filter(status="refused")), "file", "refused"),
     )
     if parts := [f"{counted(count, noun)} {what}" for count, noun, what in gaps if count]:

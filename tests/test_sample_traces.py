@@ -78,4 +78,5 @@ def test_the_demo_finds_its_planted_regressions_and_nothing_else(cli, tmp_path, 
     assert (done.status, done.err.count("calib accept"), "warning" in done.err) == (3, 2, False), done.err
     assert "all_reduce bf16 on h100_sxm" in done.err
     assert "synthetic_flash_bwd" in done.err
+    assert "excluded" not in (tmp_path / "report/summary.md").read_text()  # waiting for a rank leaves nothing uncovered
     assert str(tmp_path / "report/index.html") in done.err

@@ -93,11 +93,12 @@ def test_a_week_is_led_from_ingestion_to_the_page(run):
     assert hint(run("forget 1 2 3")) == "ingest PATH"
 
 
-def test_a_pruned_trace_is_not_offered_for_replay(run):
+def test_a_pruned_trace_is_not_offered_for_replay_and_new_traces_come_before_old(run):
     assert hint(ingest(run, "traces")) == "steps"
     assert hint(run("steps --by shape --source 1")) == "replay --by step --source 1 --scale gemm=0.5"
     run("prune --older-than-days 0")
     assert hint(run("steps --by shape --source 1")) == "fit"
+    assert hint(ingest(run, "cpu")) == "steps --source 3"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from calib.cli import options as o
-from calib.cli.hints import ONWARD, STEPS, suggest
+from calib.cli.hints import ONWARD, Hint, suggest
 from calib.cli.messages import progress_bar, say
 from calib.cli.options import ExitStatus, Format
 
@@ -58,14 +58,22 @@ def ingest(
     emit(files, format, view=files_view, limit=None if show_all else DEFAULT_ROWS)
     refused = [outcome for outcome in outcomes if outcome.status == "refused"]
     status = report_outcomes(outcomes, refused)
-    kinds = {outcome.kind for outcome in outcomes if outcome.status == "added"}
-    if kinds == {"pytorch_trace"}:
-        suggest(db, STEPS, *ONWARD)
+    added = [outcome for outcome in outcomes if outcome.status == "added"]
+    if {outcome.kind for outcome in added} == {"pytorch_trace"}:
+        suggest(db, *_new_steps([outcome.source_id for outcome in added]), *ONWARD)
     elif any(outcome.source_id for outcome in outcomes):
         suggest(db, *ONWARD)
     elif paths and not refused:
         say("Nothing here is a PyTorch Profiler trace, an nccl-tests log, an operation table or a run table.")
     raise typer.Exit(status)
+
+
+def _new_steps(traces: list[int | None]) -> tuple[Hint, Hint]:
+    """`steps` lists the oldest traces first, so where there are older ones, the hint names a new one."""
+    return (
+        Hint("steps", needs=lambda status: 0 < status["traces"] <= len(traces)),
+        Hint("steps", source=traces[0], needs=lambda status: traces[0] in status["replayable_ids"]),
+    )
 
 
 def ingest_options(arguments: Mapping[str, Any]) -> "IngestOptions":

@@ -7,12 +7,12 @@ import xxhash
 from calib.commands.context import Context
 from calib.settings import Settings
 from calib.version import __version__
-from calib.warehouse.columns import FLAG, WHOLE
+from calib.warehouse.columns import FLAG, WHOLE, Schema
 from calib.warehouse.store import calibrations
 from calib.warehouse.store.database import Database
 from calib.warehouse.store.status import counts, has_fit_inputs
 
-COLUMNS = {
+COLUMNS: Schema = {
     **dict.fromkeys(("sources", "traces", "traces_with_kernels"), WHOLE),
     "replayable_ids": pl.List(WHOLE),
     **dict.fromkeys(("series", "parameters", "held_out_shapes", "calibration_id"), WHOLE),
