@@ -1,11 +1,14 @@
 import json
 import logging
 import os
+import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+import calib
 from calib.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -24,6 +27,22 @@ def corpus():
 def own_settings(monkeypatch):
     for name in ("CALIB_DB", "CALIB_CONFIG", "CALIB_WAIT_S"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def empty_warehouse(tmp_path_factory):
+    empty = calib.open(tmp_path_factory.mktemp("empty") / "calib.duckdb")
+    empty.ingest(jobs=1)
+    return empty.path
+
+
+@pytest.fixture(autouse=True, scope="module")
+def schema_built_once(request, empty_warehouse):
+    """A new warehouse's draft is a copy of the first. The store's own tests, and subprocesses, build theirs."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name not in ("warehouse", "released"):
+            patch.setattr("calib.warehouse.store.database.write_empty", partial(shutil.copyfile, empty_warehouse))
+        yield
 
 
 class Finished:

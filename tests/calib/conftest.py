@@ -5,13 +5,6 @@ import pytest
 from tests.calib.store import Store
 
 
-@pytest.fixture(scope="session")
-def empty_warehouse(tmp_path_factory):
-    empty = Store(tmp_path_factory.mktemp("empty") / "calib.duckdb")
-    empty.statuses()
-    return empty.path
-
-
 @pytest.fixture
 def store(tmp_path, empty_warehouse):
     return Store(shutil.copy(empty_warehouse, tmp_path))

@@ -28,6 +28,7 @@ INPUTS = {
     "traces": {"a.json": one_gemm().text(), "b.json": one_gemm().call("aten::add", 120, 4).text()},
     "no shapes": {name: Trace().call("aten::mm", 100, us).text() for name, us in (("a.json", 5), ("b.json", 6))},
     "cpu": {f"{us}.json": Trace(None).op("aten::mm", 100, us, shapes([8, 16], [16, 32])).text() for us in (5, 6)},
+    "only a marker": {"a.json": Trace().step(1, 5, 10).text()},
     "a change": {f"2026-W0{week}/gemm.csv": gemm_table(30, us) for week, us in ((2, 3), (3, 3.01), (4, 6))},
 }
 COMMANDS = {
@@ -37,6 +38,7 @@ COMMANDS = {
     "runs": ["runs --by model", "runs --metric step_time_s", "report", "parameters"],
     "traces": ["steps", "steps --step 9", "steps --by shape", "diff 1 2 --by operator", "replay --device a100"],
     "no shapes": ["sources", "steps --by operator", "diff 1 2 --by shape"],
+    "only a marker": ["steps"],
     "cpu": ["steps --by kernel", "diff 1 2 --by operator"],
 }
 
@@ -68,7 +70,7 @@ def ingest(run, state):
 def test_every_hint_runs_and_has_something_to_show(run, state):
     if can_be_fitted := hint(ingest(run, state)) == "fit" or state in ("traces", "cpu"):
         assert "Stored calibration" in run("fit").err
-    assert can_be_fitted == (state not in ("nothing", "refused", "no shapes"))
+    assert can_be_fitted == (state not in ("nothing", "refused", "no shapes", "only a marker"))
     hints = {hint(run(command)) for command in COMMANDS[state]}
     assert None not in hints
     assert "fit" not in hints

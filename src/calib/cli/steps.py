@@ -86,7 +86,11 @@ def steps(
 
 
 def _closer_look(by: By, rows: "pl.DataFrame", step: int | None) -> list[Hint]:
-    """At the trace of the first row."""
+    """At the trace of the first row that has work."""
+    if by is By.STEP:
+        rows = rows.filter(rows["compute_us"] + rows["communication_us"] > 0)
+    if rows.is_empty():
+        return []
     first = rows.row(0, named=True)
     trace = {"source": first["source_id"], "step": step}
     match by:

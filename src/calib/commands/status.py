@@ -18,7 +18,11 @@ COLUMNS: Schema = {
     **dict.fromkeys(("series", "parameters", "held_out_shapes", "calibration_id"), WHOLE),
     "needs_fit": FLAG,
 }
-_NO_WAREHOUSE = dict.fromkeys(COLUMNS, 0) | {"replayable_ids": [], "calibration_id": None, "needs_fit": False}
+_NO_WAREHOUSE: dict[str, object] = dict.fromkeys(COLUMNS, 0) | {
+    "replayable_ids": [],
+    "calibration_id": None,
+    "needs_fit": False,
+}
 
 
 def status(context: Context, wait_s: float | None) -> pl.DataFrame:
