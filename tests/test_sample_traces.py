@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import shutil
 from datetime import date
 from pathlib import Path
@@ -74,9 +75,10 @@ def test_halving_the_slowed_kernel_gives_back_the_step_of_the_week_before(ingest
 
 def test_the_demo_finds_its_planted_regressions_and_nothing_else(cli, tmp_path, ingested):
     shutil.copy(ingested[0], tmp_path)
-    done = cli("recalibrate", SAMPLES, "--out", "report", "--gate")
+    done = cli("recalibrate", SAMPLES, "--out", "report", "--gate", "--db", "calib.duckdb")
     assert (done.status, done.err.count("calib accept"), "warning" in done.err) == (3, 2, False), done.err
     assert "all_reduce bf16 on h100_sxm" in done.err
     assert "synthetic_flash_bwd" in done.err
+    assert len(re.findall(r"calib accept \w+ --db calib.duckdb$", done.err, re.MULTILINE)) == 2
     assert "excluded" not in (tmp_path / "report/summary.md").read_text()  # waiting for a rank leaves nothing uncovered
     assert str(tmp_path / "report/index.html") in done.err
