@@ -29,8 +29,8 @@ class ReadOptions:
 class Reading:
     """One file's content, as far as the file itself tells.
 
-    `tables` holds rows by the name of their warehouse table. Rows too many for memory are the path of an Arrow IPC
-    stream in the scratch folder. In `measurements` and `runs`, devices are spelt as the file spells them, and any
+    `tables` holds rows by the name of their warehouse table. Rows too many for memory are a folder of Arrow IPC
+    streams in the scratch folder. In `measurements` and `runs`, devices are spelt as the file spells them, and any
     column may be left out or null: labels fall back on the fields below, and FLOPs and bytes are derived.
     """
 

@@ -1,5 +1,6 @@
 """A reading made ready to store: devices resolved, labels settled, FLOPs and bytes derived."""
 
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -123,7 +124,7 @@ def _rewritten(path: Path, name: str, labelled: Callable[[pl.DataFrame, int], pl
         for batch in _batches(path, name):
             yield labelled(batch, position)
             position += len(batch)
-        path.unlink()
+        shutil.rmtree(path)
 
     return table_of(batches(), path.parent)
 

@@ -1,13 +1,15 @@
 """Tables of any length in bounded memory: what doesn't fit waits in the scratch folder."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO
+from threading import Lock
+from typing import IO, TypeVar
 from uuid import uuid4
 
 import polars as pl
@@ -19,32 +21,47 @@ LAST_EDGE = 2**63 - 1
 
 _SAMPLES_PER_SLICE = 256
 
-Table = pl.DataFrame | Path  # the path of an Arrow IPC stream
+Piece = TypeVar("Piece")
+Table = pl.DataFrame | Path  # a folder of Arrow IPC streams, named in their order
 
 
 class SpillStore(ExitStack):
-    """Keeps frames while it is open: the first in memory, the rest in a file that has no name."""
+    """Keeps frames while it is open: the first in memory, the rest in a file that has no name.
+
+    Its `thread` is for work on them that can go on beside the caller's.
+    """
 
     def __init__(self, scratch: Path) -> None:
         super().__init__()
         self.scratch = scratch
         self._bytes = 0
+        self._file = self.enter_context(TemporaryFile(dir=scratch, buffering=0))  # noqa: SIM115
+        self._lock = Lock()  # on the file's position
+        self.thread = self.enter_context(ThreadPoolExecutor(1))  # is waited for before the file closes
 
-    @cached_property
-    def _file(self) -> IO[bytes]:
-        return self.enter_context(TemporaryFile(dir=self.scratch))
+    def one_ahead(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """The pieces, each made in a thread while the one before is used. Polars alone would leave cores idle."""
+        piece = next(pieces, None)
+        while piece is not None:
+            following = self.thread.submit(next, pieces, None)
+            yield piece
+            piece = following.result()
 
     def keep(self, frame: pl.DataFrame) -> Callable[[], pl.DataFrame]:
         """Put a frame away. The function returned fetches it."""
         self._bytes += int(frame.estimated_size())
         if self._bytes <= TABLES_PER_SPILL * MEMORY_BYTES or frame.is_empty():
             return lambda: frame
-        offset = self._file.seek(0, os.SEEK_END)
-        length = self._file.write(frame.write_ipc_stream(None).getbuffer())
+        with self._lock:
+            offset = self._file.seek(0, os.SEEK_END)
+            _write(frame, self._file)
+            length = self._file.tell() - offset
 
         def fetch() -> pl.DataFrame:
-            self._file.seek(offset)
-            return pl.read_ipc_stream(self._file.read(length))
+            with self._lock:
+                self._file.seek(offset)
+                stream = self._file.read(length)
+            return pl.read_ipc_stream(stream)
 
         return fetch
 
@@ -82,8 +99,16 @@ class Spool:
         """The rows whose key is below the first edge, those below the second, and so on, and last the rest."""
         nothing = next(iter(self)).clear()
         parts = [Spool(self.spill, [nothing]) for _ in range(len(edges) + 1)]
-        for batch in self:
-            numbered = batch.with_columns(_part=edges.search_sorted(batch.select(key).to_series(), side="right"))
+        for fetch in self._fetchers:
+            if (batch := fetch()).is_empty():
+                continue
+            keys = batch.select(key).to_series()
+            first, last = edges.search_sorted(pl.Series([keys.min(), keys.max()], dtype=keys.dtype), side="right")
+            if first == last:  # as for most batches, since events are written roughly in order
+                parts[first]._fetchers.append(fetch)
+                parts[first].rows += len(batch)
+                continue
+            numbered = batch.with_columns(_part=edges.search_sorted(keys, side="right"))
             for (part,), rows in numbered.partition_by("_part", as_dict=True, include_key=False).items():
                 parts[part].append(rows)
         return parts
@@ -105,7 +130,7 @@ def slices(column: str, *spools: Spool) -> Iterator[tuple[int, list[pl.DataFrame
 
 
 def table_of(batches: Iterable[pl.DataFrame], scratch: Path) -> Table:
-    """Batches as one frame, or if they are too large for that, as a file."""
+    """Batches as one frame, or if they are too large for that, as a folder with a file for each."""
     rest, first, held_bytes = iter(batches), [], 0
     for batch in rest:
         first.append(batch)
@@ -115,24 +140,23 @@ def table_of(batches: Iterable[pl.DataFrame], scratch: Path) -> Table:
     else:
         return pl.concat(first)
 
-    from pyarrow import ipc
+    folder = scratch / uuid4().hex  # other files share the scratch folder
+    folder.mkdir()
+    for number, batch in enumerate(chain(first, rest)):
+        if len(batch):
+            _write(batch, folder / f"{number:08}.arrows")
+    return folder
 
-    path = scratch / f"{uuid4().hex}.arrows"  # other files share the folder
-    with ipc.new_stream(str(path), first[0].clear().to_arrow().schema) as writer:
-        for batch in chain(first, rest):
-            if len(batch):
-                writer.write_table(batch.to_arrow())
-    return path
+
+def _write(frame: pl.DataFrame, file: IO[bytes] | Path) -> None:
+    try:
+        frame.write_ipc_stream(file, compression="lz4")  # which is quicker than filling fresh pages
+    except OSError as error:  # Polars gives the number, by which a full disk is known, only as text
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+        raise
 
 
 def batches_of(table: Table) -> Iterator[pl.DataFrame]:
     """A table, a part at a time."""
-    if isinstance(table, pl.DataFrame):
-        yield table
-        return
-
-    import pyarrow.ipc
-
-    # Not mapped: mapped pages would count towards this process's memory.
-    with pyarrow.OSFile(str(table)) as file:
-        yield from map(pl.DataFrame, pyarrow.ipc.open_stream(file))
+    return iter([table]) if isinstance(table, pl.DataFrame) else map(pl.read_ipc_stream, sorted(table.iterdir()))

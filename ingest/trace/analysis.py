@@ -10,7 +10,7 @@ from calib.ingest.spool import Spool
 from calib.ingest.trace.attribution import kernel_work
 from calib.ingest.trace.coverage import coverage, time_by_reason
 from calib.ingest.trace.host import drives_a_device, host_work
-from calib.ingest.trace.kernels import kernel_rows, with_call_ids
+from calib.ingest.trace.kernels import kernel_rows
 from calib.ingest.trace.measurements import gather_calls, too_fast_for_a_cpu
 from calib.ingest.trace.operators.calls import Describer
 from calib.ingest.trace.operators.collectives import settle_collectives
@@ -48,9 +48,9 @@ def analyse(describer: Describer) -> Analysis:
     kernels = Spool(timeline.spill)
     overhead_ns = untimed = overruns = 0
     launch_times = timing == "host" and drives_a_device(timeline)
-    for work in (kernel_work if timing == "kernel" else host_work)(describer):
+    for work in timeline.spill.one_ahead((kernel_work if timing == "kernel" else host_work)(describer)):
         callees = describer.callees(work.rows.filter(pl.col("call").is_not_null()))
-        calls = with_call_ids(gather_calls(work, callees, timeline), work).with_columns(timing=pl.lit(timing))
+        calls = gather_calls(work, callees, timeline).with_columns(timing=pl.lit(timing))
         if work.launched is not None:
             kernels.append(kernel_rows(work.launched, calls, timeline))
         # Collectives are numbered across the whole trace, so they wait for its end.

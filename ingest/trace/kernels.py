@@ -7,16 +7,9 @@ import polars as pl
 from calib.ingest.spool import Spool, slices
 from calib.ingest.trace.operators.calls import CALLEE
 from calib.ingest.trace.timeline import DURATION_NS, Role, Timeline
-from calib.ingest.trace.work import Work
 
 _CALL = ("call", *CALLEE)
 _TOTAL_KEY = ("step", "label_id", "operator", "op", "communication")
-
-
-def with_call_ids(calls: pl.DataFrame, work: Work) -> pl.DataFrame:
-    """Number each call after its first event in the file, which doesn't depend on where the trace is cut."""
-    ids = work.rows.group_by(_CALL).agg(call_id=pl.min("event"))
-    return calls.join(ids, on=_CALL, how="left", maintain_order="left")
 
 
 def kernel_rows(launched: pl.DataFrame, calls: pl.DataFrame, timeline: Timeline) -> pl.DataFrame:

@@ -27,14 +27,15 @@ def gather_calls(work: Work, callees: pl.DataFrame, timeline: Timeline) -> pl.Da
         .agg(
             pl.col("asked_at", "step", "annotation", "stream", "kernel_label").min(),
             pl.col("tf32", "library", "overran").any(),
+            call_id=pl.min("event"),  # which doesn't depend on where the trace is cut
             time_ns=DURATION_NS.sum(),
             span_ns=pl.max("end") - pl.min("start"),
             partly_timed=untimed.any(),
             never_timed=untimed.all(),
         )
         .filter(~pl.col("never_timed"))
-        .join(callees, on=CALLEE)
         .sort("asked_at", "call", "collective")
+        .join(callees, on=CALLEE, maintain_order="left")
     )
     # Experts' GEMMs and the copies to a rank's peers run side by side, on several streams.
     parallel = (pl.col("stated") > 0) | (pl.col("collective") & ~pl.col("library"))

@@ -80,7 +80,8 @@ def _in_open_call(ranges: pl.DataFrame, edge: int) -> pl.Expr:
     """Whether a row lies in its thread's last run of overlapping ranges, and that run reaches the edge."""
     start, end = pl.col("start"), pl.col("end")
     begins_a_run = (start > end.cum_max().shift()).fill_null(True)
-    last_runs = ranges.sort("start").group_by("thread").agg(start.filter(begins_a_run).max(), end.max())
+    ordered = ranges.select("thread", start, end).sort("start")
+    last_runs = ordered.group_by("thread").agg(start.filter(begins_a_run).max(), end.max())
     still_open = last_runs.filter(end >= edge)
     since = pl.col("thread").replace_strict(
         still_open["thread"], still_open["start"], default=None, return_dtype=pl.Int64

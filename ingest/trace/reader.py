@@ -32,6 +32,7 @@ def read(content: Content, options: ReadOptions, scratch: Path) -> Reading:
 def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
     timeline, envelope, repairs = parse(content, spill)
     refuse_merged_ranks(timeline)
+    events = spill.thread.submit(table_of, timeline.events, spill.scratch)
     analysis = analyse(Describer(timeline, envelope, options.operators.before(built_in_tables())))
 
     name, (first_ns, last_ns) = origin.device_name(timeline, envelope), origin.time_span(timeline)
@@ -55,6 +56,7 @@ def _read(content: Content, options: ReadOptions, spill: SpillStore) -> Reading:
         tables=analysis.tables
         | {
             "measurements": table_of(analysis.measurements(device), spill.scratch),
+            "events": events.result(),
             **_timeline_tables(timeline, analysis.kernels, envelope.base_ns),
             "traces": pl.DataFrame([summary], schema_overrides={"traits": pl.String, "job_name": pl.String}),
         },
@@ -74,10 +76,7 @@ def _timeline_tables(timeline: Timeline, kernels: Spool, base_ns: int) -> dict[s
     scratch = timeline.spill.scratch
     roles = pl.col("role").replace_strict({role.value: role.name.lower() for role in Role}, return_dtype=pl.String)
     labels = timeline.labels.select("category", "name", "pid", "tid", "step", roles, base_ns=base_ns)
-    tables = {
-        "events": table_of(timeline.events, scratch),
-        "event_labels": labels.with_row_index("label_id"),
-    }
+    tables: dict[str, Table] = {"event_labels": labels.with_row_index("label_id")}
     if not kernels.rows:
         return tables
     return tables | {

@@ -227,9 +227,9 @@ class _ArrowStream:
 
 
 @contextmanager
-def registered(connection: Connection, name: str, rows: Any) -> Iterator[None]:
-    """Let SQL read a Polars frame or Arrow data under a name."""
-    connection.register(name, _ArrowStream(rows) if isinstance(rows, pl.DataFrame) else rows)
+def registered(connection: Connection, name: str, rows: pl.DataFrame) -> Iterator[None]:
+    """Let SQL read a frame under a name."""
+    connection.register(name, _ArrowStream(rows))
     try:
         yield
     finally:

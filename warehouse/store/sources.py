@@ -10,10 +10,11 @@ import polars as pl
 
 from calib.warehouse.columns import LABEL_COLUMNS
 from calib.warehouse.store import sightings
-from calib.warehouse.store.database import Connection, insert, little_memory, query, registered
+from calib.warehouse.store.database import Connection, insert, little_memory, query
 from calib.warehouse.store.runs import link_repeats
 
 LAST_SOURCE_ID = 2**31 - 1
+INSERT_BYTES = 80 << 20  # of a table that waits in scratch: enough rows for several of DuckDB's threads
 LABELLED_TABLES = ("measurements", "runs")
 FUTURE = "dated in the future"
 CLOCK_TOLERANCE = timedelta(days=2)  # for time zones, and a folder named after the day that a job should end
@@ -92,15 +93,13 @@ def insert_rows(connection: Connection, source_ids: Sequence[int], tables: Seque
         sightings.record(connection, pl.concat(seen), first_key)
 
 
-def _insert_spilled(connection: Connection, table: str, path: Path, source_id: int) -> None:
-    import pyarrow.ipc
-
-    with (
-        little_memory(connection),
-        pyarrow.OSFile(str(path)) as file,  # not mapped: mapped pages would count towards this process's memory
-        registered(connection, "new_rows", pyarrow.ipc.open_stream(file)),
-    ):
-        connection.execute(f"insert into _store.{table} by name select *, ? as source_id from new_rows", [source_id])
+def _insert_spilled(connection: Connection, table: str, folder: Path, source_id: int) -> None:
+    parts = map(pl.read_ipc_stream, sorted(folder.iterdir()))
+    with little_memory(connection):
+        for rows in parts:
+            while rows.estimated_size() < INSERT_BYTES and (more := next(parts, None)) is not None:
+                rows = rows.vstack(more)
+            insert(connection, table, rows.with_columns(source_id=pl.lit(source_id, pl.Int32)))
 
 
 def exclude_future(connection: Connection, first_id: int, last_id: int) -> dict[int, datetime]:

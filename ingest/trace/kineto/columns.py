@@ -90,7 +90,7 @@ class TimelineBuilder:
         roles = self._labels["role"].gather(label)
         for role, batches in self._spans.items():
             columns = spans.drop("node" if role in (Role.LAUNCH, Role.KERNEL, Role.COPY) else "correlation")
-            batches.append(columns[(roles == role.value).arg_true()])
+            batches.append(columns.filter(roles == role.value))
 
     def _describe_new_labels(self) -> None:
         rows = [self._describe(*label) for label in islice(self._label_ids, len(self._labels), None)]

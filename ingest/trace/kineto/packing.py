@@ -1,4 +1,4 @@
-"""Events packed into columns of bytes. It imports no Polars, so that a process starts on it quickly."""
+"""Events packed into columns of bytes. It uses no Polars, so that a forked process can do it."""
 
 import struct
 from collections import defaultdict

@@ -26,7 +26,7 @@ def packed_pieces(
     waiting: deque[tuple[Path, Any]] = deque()
     paths = cycle(folder / str(number) for number in range(processes + 1))
     used_bytes, rest, whole = 0, b"", True
-    with closing(LocalPool(processes)) as pool, suppress(WorkerDiedError):
+    with closing(LocalPool(processes, plain_tasks=True)) as pool, suppress(WorkerDiedError):
         while True:
             while whole and len(waiting) <= processes:
                 path = next(paths)

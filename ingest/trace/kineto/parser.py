@@ -19,6 +19,7 @@ from calib.ingest.trace.timeline import Timeline
 from calib.warehouse.errors import InputError, UnknownFormatError
 
 MAX_PROCESSES = 4  # one process reads the file, and can feed no more
+LONG_BYTES = 64 << 20  # of a trace that is worth starting other processes for
 
 
 def parse(content: Content, spill: SpillStore) -> tuple[Timeline, Envelope, list[str]]:
@@ -28,7 +29,8 @@ def parse(content: Content, spill: SpillStore) -> tuple[Timeline, Envelope, list
     processes = _spare_processes()
     with TemporaryDirectory(dir=spill.scratch) as folder:
         shortcut = partial(packed_pieces, folder=Path(folder), processes=processes) if processes > 1 else None
-        stream, builder = TraceStream(utf8_chunks(content), shortcut), TimelineBuilder(spill)
+        shortcut_at = 0 if content.file.stat().st_size >= LONG_BYTES else LONG_BYTES  # if it turns out to be long
+        stream, builder = TraceStream(utf8_chunks(content), shortcut, shortcut_at), TimelineBuilder(spill)
         with closing(stream.batches()) as batches:
             for batch in batches:
                 builder.add(batch)

@@ -23,7 +23,6 @@ from calib.warehouse.errors import InputError
 
 MAX_VALUE_BYTES = 16 << 20  # one event, or one top-level value beside the events
 EVENTS_KEY = "traceEvents"
-LONG_BYTES = 64 << 20  # of a trace that is worth starting other processes for
 
 _TAIL_BYTES = 4096
 _MIXED_UP = (
@@ -39,12 +38,13 @@ Shortcut = Callable[[Iterator[bytes]], Generator[Packed, None, tuple[int, Iterat
 class TraceStream:
     """Yields a trace's events in batches. After the last, `envelope` has the other top-level values."""
 
-    def __init__(self, chunks: Iterator[bytes], shortcut: Shortcut | None = None) -> None:
+    def __init__(self, chunks: Iterator[bytes], shortcut: Shortcut | None = None, shortcut_at: int = 0) -> None:
         self.envelope: dict[str, Any] = {}
         self.repairs: Counter[str] = Counter()
         self.has_events = False
         self._chunks = chunks
-        self._shortcut = shortcut  # taken once, when the trace turns out to be long
+        self._shortcut = shortcut  # taken once, at the first event past that byte
+        self._shortcut_at = shortcut_at
         self._text = b""
         self._position = 0
         self._offset = 0  # of `_text` in the file
@@ -68,7 +68,7 @@ class TraceStream:
         self.has_events = True
         self._expect(b"[")
         while self._next_item(b"]"):
-            if self._shortcut and self._offset >= LONG_BYTES and not self._final:
+            if self._shortcut and self._offset >= self._shortcut_at and not self._final:
                 used_bytes, self._chunks = yield from self._shortcut(
                     chain([self._text[self._position :]], self._chunks)
                 )

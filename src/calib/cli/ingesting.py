@@ -59,21 +59,14 @@ def ingest(
     refused = [outcome for outcome in outcomes if outcome.status == "refused"]
     status = report_outcomes(outcomes, refused)
     added = [outcome for outcome in outcomes if outcome.status == "added"]
-    if {outcome.kind for outcome in added} == {"pytorch_trace"}:
-        suggest(db, *_new_steps([outcome.source_id for outcome in added]), *ONWARD)
+    if added and all(outcome.has_steps for outcome in added):
+        first = added[0].source_id  # `steps` lists the oldest traces first, so where there are older ones, name it
+        suggest(db, Hint("steps", source=None if first == 1 else first))
     elif any(outcome.source_id for outcome in outcomes):
         suggest(db, *ONWARD)
     elif paths and not refused:
         say("Nothing here is a PyTorch Profiler trace, an nccl-tests log, an operation table or a run table.")
     raise typer.Exit(status)
-
-
-def _new_steps(traces: list[int | None]) -> tuple[Hint, Hint]:
-    """`steps` lists the oldest traces first, so where there are older ones, the hint names a new one."""
-    return (
-        Hint("steps", needs=lambda status: 0 < status["traces"] <= len(traces)),
-        Hint("steps", source=traces[0], needs=lambda status: traces[0] in status["replayable_ids"]),
-    )
 
 
 def ingest_options(arguments: Mapping[str, Any]) -> "IngestOptions":

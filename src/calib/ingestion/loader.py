@@ -176,7 +176,7 @@ class Loader:
         if landing.source is None:
             self._fail(file, "skipped", FORGOTTEN)
         elif landing.is_new:
-            self._outcomes[found.path] = landing.added(file)
+            self._outcomes[found.path] = landing.added(file, answer)
         else:
             self._keep(file, landing.source, landing.message)
         note = landing.message if landing.digest != answer.digest else None

@@ -23,6 +23,7 @@ class FileOutcome:
     repeated: bool = False  # a refusal that an earlier run has reported
     fault: str | None = None  # the traceback, if the refusal is calib's own fault
     warning: str | None = None  # the part of the message that an unattended job should show
+    has_steps: bool = False  # a trace that was just added, with rows in `steps`
 
     @property
     def is_new_refusal(self) -> bool:

@@ -54,11 +54,18 @@ class Landing:
     message: str | None = None
     warning: str | None = None
 
-    def added(self, file: Pending) -> FileOutcome:
+    def added(self, file: Pending, answer: ReadResult) -> FileOutcome:
         """The outcome of a file that became a source."""
         assert self.source is not None
+        steps = answer.source.tables.get("steps") if answer.source else None
         return FileOutcome(
-            file.found.text, "added", self.message, self.source.kind, self.source.source_id, warning=self.warning
+            file.found.text,
+            "added",
+            self.message,
+            self.source.kind,
+            self.source.source_id,
+            warning=self.warning,
+            has_steps=isinstance(steps, pl.DataFrame) and not steps.is_empty(),
         )
 
 

@@ -1,6 +1,7 @@
 """What a worker does with one file."""
 
 import errno
+import shutil
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
@@ -46,7 +47,7 @@ class ReadResult:
         """Delete the tables that waited in scratch."""
         for rows in self.source.tables.values() if self.source else ():
             if isinstance(rows, Path):
-                rows.unlink()
+                shutil.rmtree(rows)
 
 
 ReadFiles = Callable[[Sequence[ReadTask]], Generator[ReadResult]]

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
@@ -24,10 +25,14 @@ def usable_cores() -> int:
 
 
 class LocalPool:
-    """Processes that start when first needed, and again after one of them dies."""
+    """Processes that start when first needed, and again after one of them dies.
 
-    def __init__(self, workers: int) -> None:
+    `plain_tasks` use no library that has threads, so Linux can fork their workers whichever threads are running.
+    """
+
+    def __init__(self, workers: int, *, plain_tasks: bool = False) -> None:
         self.workers = workers
+        self._always_fork = plain_tasks and sys.platform == "linux"
         self._shared: Any = None
         self._alone: Any = None
 
@@ -36,7 +41,7 @@ class LocalPool:
             with suppress(BrokenExecutor):
                 return self._shared.submit(task, item)  # type: ignore[no-any-return]
             _stop(self._shared)
-        self._shared = _start(self.workers)
+        self._shared = _start(self.workers, self._always_fork)
         return self._shared.submit(task, item)  # type: ignore[no-any-return]
 
     def result(self, handle: Future[Any]) -> Any:
@@ -50,7 +55,7 @@ class LocalPool:
             raise WorkerDiedError from None
 
     def retry(self, task: Task, item: Any) -> Any:
-        self._alone = self._alone or _start(1)
+        self._alone = self._alone or _start(1, self._always_fork)
         try:
             return self.result(self._alone.submit(task, item))
         except WorkerDiedError:
@@ -63,11 +68,11 @@ class LocalPool:
             _stop(executor)
 
 
-def _start(workers: int) -> Any:
+def _start(workers: int, always_fork: bool) -> Any:
     environment = dict.fromkeys(BLAS_THREAD_VARIABLES, "1")
     environment["POLARS_MAX_THREADS"] = str(max(1, usable_cores() // workers))
     setup: dict[str, Any] = {"initializer": _prepare_worker, "initargs": (os.getpid(), environment)}
-    if _can_fork():  # which saves each worker the imports
+    if always_fork or _can_fork():  # which saves each worker the imports
         return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), **setup)
     # Unlike multiprocessing's, loky's new interpreters don't run the user's script again.
     import loky

@@ -88,7 +88,7 @@ def test_a_long_trace_spills_its_tables_in_order_to_files_of_its_own(tmp_path):
         first, second = trace.read(tmp_path), trace.read(tmp_path)
     for name in ("events", "measurements"):
         assert first.tables[name] != second.tables[name]
-        assert pl.read_ipc_stream(first.tables[name]).equals(whole.tables[name])
+        assert pl.concat(batches_of(first.tables[name])).equals(whole.tables[name])
 
 
 def test_a_long_trace_is_stored_and_labelled_like_a_short_one(tmp_path):
@@ -164,7 +164,7 @@ def read_in_processes(text, folder):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("calib.ingest.trace.kineto.recognition.CHUNK_BYTES", 6000)
-        patch.setattr("calib.ingest.trace.kineto.stream.LONG_BYTES", 1)
+        patch.setattr("calib.ingest.trace.kineto.parser.LONG_BYTES", 1)
         patch.setattr("calib.ingest.trace.kineto.parallel.PIECE_BYTES", 1)
         patch.setattr("calib.ingest.trace.kineto.parser._spare_processes", lambda: 2)
         patch.setattr(columns.TimelineBuilder, "add", counting)
