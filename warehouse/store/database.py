@@ -220,21 +220,22 @@ class _ArrowStream:
     """A frame as a bare Arrow stream. Given the frame itself, DuckDB imports PyArrow and NumPy, which takes 0.2 s."""
 
     def __init__(self, frame: pl.DataFrame) -> None:
-        self._frame = frame.cast({pl.Null: pl.String}) if pl.Null in frame.dtypes else frame  # DuckDB rejects Null
+        self.frame = frame.cast({pl.Null: pl.String}) if pl.Null in frame.dtypes else frame  # DuckDB rejects Null
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return self._frame.__arrow_c_stream__(requested_schema)
+        return self.frame.__arrow_c_stream__(requested_schema)
 
 
 @contextmanager
 def registered(connection: Connection, name: str, rows: pl.DataFrame) -> Iterator[None]:
     """Let SQL read a frame under a name."""
-    connection.register(name, _ArrowStream(rows))
+    connection.register(name, stream := _ArrowStream(rows))
     try:
         yield
     finally:
         with suppress(duckdb.Error):  # don't hide the error that aborted the transaction
             connection.unregister(name)
+        del stream.frame  # DuckDB holds the stream until the transaction ends
 
 
 def insert(connection: Connection, table: str, rows: pl.DataFrame) -> None:

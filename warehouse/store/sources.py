@@ -14,7 +14,8 @@ from calib.warehouse.store.database import Connection, insert, little_memory, qu
 from calib.warehouse.store.runs import link_repeats
 
 LAST_SOURCE_ID = 2**31 - 1
-INSERT_BYTES = 80 << 20  # of a table that waits in scratch: enough rows for several of DuckDB's threads
+INSERT_BYTES = 32 << 20  # of a table that waits in scratch: enough rows for several of DuckDB's threads
+ROW_GROUP_ROWS = 122_880  # DuckDB's
 LABELLED_TABLES = ("measurements", "runs")
 FUTURE = "dated in the future"
 CLOCK_TOLERANCE = timedelta(days=2)  # for time zones, and a folder named after the day that a job should end
@@ -94,12 +95,16 @@ def insert_rows(connection: Connection, source_ids: Sequence[int], tables: Seque
 
 
 def _insert_spilled(connection: Connection, table: str, folder: Path, source_id: int) -> None:
-    parts = map(pl.read_ipc_stream, sorted(folder.iterdir()))
+    """Insert whole row groups at a time, since DuckDB would rewrite partial ones when it commits."""
+    rows = pl.DataFrame()
     with little_memory(connection):
-        for rows in parts:
-            while rows.estimated_size() < INSERT_BYTES and (more := next(parts, None)) is not None:
-                rows = rows.vstack(more)
-            insert(connection, table, rows.with_columns(source_id=pl.lit(source_id, pl.Int32)))
+        for part in sorted(folder.iterdir()):
+            rows = rows.vstack(pl.read_ipc_stream(part).with_columns(source_id=pl.lit(source_id, pl.Int32)))
+            if rows.estimated_size() >= INSERT_BYTES:
+                whole = len(rows) - len(rows) % ROW_GROUP_ROWS
+                insert(connection, table, rows[:whole].rechunk())
+                rows = rows[whole:]
+        insert(connection, table, rows)
 
 
 def exclude_future(connection: Connection, first_id: int, last_id: int) -> dict[int, datetime]:

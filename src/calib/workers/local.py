@@ -30,9 +30,10 @@ class LocalPool:
     `plain_tasks` use no library that has threads, so Linux can fork their workers whichever threads are running.
     """
 
-    def __init__(self, workers: int, *, plain_tasks: bool = False) -> None:
+    def __init__(self, workers: int, *, plain_tasks: bool = False, niceness: int = 0) -> None:
         self.workers = workers
         self._always_fork = plain_tasks and sys.platform == "linux"
+        self._niceness = niceness
         self._shared: Any = None
         self._alone: Any = None
 
@@ -41,7 +42,7 @@ class LocalPool:
             with suppress(BrokenExecutor):
                 return self._shared.submit(task, item)  # type: ignore[no-any-return]
             _stop(self._shared)
-        self._shared = _start(self.workers, self._always_fork)
+        self._shared = _start(self.workers, self._always_fork, self._niceness)
         return self._shared.submit(task, item)  # type: ignore[no-any-return]
 
     def result(self, handle: Future[Any]) -> Any:
@@ -55,7 +56,7 @@ class LocalPool:
             raise WorkerDiedError from None
 
     def retry(self, task: Task, item: Any) -> Any:
-        self._alone = self._alone or _start(1, self._always_fork)
+        self._alone = self._alone or _start(1, self._always_fork, self._niceness)
         try:
             return self.result(self._alone.submit(task, item))
         except WorkerDiedError:
@@ -68,10 +69,10 @@ class LocalPool:
             _stop(executor)
 
 
-def _start(workers: int, always_fork: bool) -> Any:
+def _start(workers: int, always_fork: bool, niceness: int) -> Any:
     environment = dict.fromkeys(BLAS_THREAD_VARIABLES, "1")
     environment["POLARS_MAX_THREADS"] = str(max(1, usable_cores() // workers))
-    setup: dict[str, Any] = {"initializer": _prepare_worker, "initargs": (os.getpid(), environment)}
+    setup: dict[str, Any] = {"initializer": _prepare_worker, "initargs": (os.getpid(), environment, niceness)}
     if always_fork or _can_fork():  # which saves each worker the imports
         return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), **setup)
     # Unlike multiprocessing's, loky's new interpreters don't run the user's script again.
@@ -96,7 +97,8 @@ def _can_fork() -> bool:
     return sum(name not in FORK_SAFE_THREADS for name in names) == 1
 
 
-def _prepare_worker(parent_pid: int, environment: dict[str, str]) -> None:
+def _prepare_worker(parent_pid: int, environment: dict[str, str], niceness: int) -> None:
+    os.nice(niceness)
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent does the stopping
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

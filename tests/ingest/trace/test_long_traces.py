@@ -31,6 +31,8 @@ def little_memory(slice_rows=24):
         patch.setattr("calib.ingest.trace.kineto.recognition.CHUNK_BYTES", 4096)
         patch.setattr(spool, "SLICE_ROWS", slice_rows)
         patch.setattr(spool, "MEMORY_BYTES", 500)
+        patch.setattr("calib.warehouse.store.sources.INSERT_BYTES", 4000)
+        patch.setattr("calib.warehouse.store.sources.ROW_GROUP_ROWS", 50)
         yield
 
 
@@ -107,6 +109,20 @@ def test_a_long_trace_is_stored_and_labelled_like_a_short_one(tmp_path):
     ):
         assert_frame_equal(in_pieces.sql(query), at_once.sql(query), check_row_order=False)
     assert {path.name for path in tmp_path.iterdir()} == {"traces", "a.duckdb", "b.duckdb"}
+
+
+def test_a_full_disk_is_named_when_rows_spill(tmp_path):
+    path = tangled_trace(0).write(tmp_path / "rank0.json")
+
+    def no_room(*_, **__):
+        raise OSError("No space left on device (os error 28)")  # as Polars raises it, with no errno
+
+    with little_memory(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("calib.ingest.spool.TABLES_PER_SPILL", 0)
+        patch.setattr(pl.DataFrame, "write_ipc_stream", no_room)
+        [(status, message)] = calib.open(tmp_path / "a.duckdb").ingest(path, jobs=1).select("status", "message").rows()
+    assert status == "refused"
+    assert "a full disk" in message
 
 
 def test_many_events_whose_times_were_lost_are_not_taken_for_deep_nesting(tmp_path):
