@@ -20,7 +20,10 @@ demo-real: $(VENV)/.installed
 	$(BIN)/calib recalibrate .cache/aiconfigurator/tables --out report-real/
 	@echo "To go on with these tables: . $(BIN)/activate && export CALIB_DB=$(CALIB_DB)"
 
+# glibc would give memory back, and fault it in again, at each of the tests' thousands of connections.
+test: export MALLOC_TOP_PAD_ = 67108864
 test: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q src ingest calibrate warehouse dashboards
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.installed-dev
