@@ -50,7 +50,8 @@ def summarise(
     mape, median = float(errors.mean()), float(np.median(errors))
     enough = len(errors) >= LEAST_FOR_INTERVALS
     mape_low, mape_high = _widened(mape, _mean_interval(errors, rng), widening) if enough else (None, None)
-    median_low, median_high = _widened(median, median_interval(errors, rng), widening) if enough else (None, None)
+    median_ends = median_interval(errors, median_draws(len(errors), rng))
+    median_low, median_high = _widened(median, median_ends, widening) if enough else (None, None)
     return Accuracy(
         mape,
         mape_low,
@@ -75,19 +76,25 @@ def _mean_interval(errors: Array, rng: np.random.Generator) -> Array:
     drawn, mean, spread = min(len(errors), MOST_DRAWN), errors.mean(), errors.std(ddof=1)
     if spread == 0:
         return np.array([mean, mean])
-    samples = errors[rng.integers(len(errors), size=(RESAMPLES, drawn))]
+    samples = (errors - mean)[rng.integers(len(errors), size=(RESAMPLES, drawn))]
+    shifts = samples.mean(axis=1)
     # A resample of a few errors may repeat one value, and would have an infinite statistic.
-    spreads = np.maximum(samples.std(axis=1, ddof=1), spread / drawn)
-    statistics = (samples.mean(axis=1) - mean) / spreads * np.sqrt(drawn)
+    spreads = np.maximum(np.sqrt(np.abs(np.vecdot(samples, samples) - drawn * shifts**2) / (drawn - 1)), spread / drawn)
+    statistics = shifts / spreads * np.sqrt(drawn)
     low, high = mean - np.quantile(statistics, TAILS[::-1]) * spread / np.sqrt(len(errors))
     # One wild error among few makes either arm absurd. No resample has a mean beyond these bounds.
-    return np.array([max(low, samples.mean(axis=1).min()), min(high, errors[-1])])
+    return np.array([max(low, mean + shifts.min()), min(high, errors[-1])])
 
 
-def median_interval(ordered: Array, rng: np.random.Generator) -> Array:
-    """The percentile bootstrap. A resample's middle draws follow beta distributions, so only they are drawn."""
-    size, middle = len(ordered), (len(ordered) + 1) // 2
+def median_draws(size: int, rng: np.random.Generator) -> NDArray[np.intp]:
+    """The ranks of each resample's two middle values. They follow beta distributions, so only they are drawn."""
+    middle = (size + 1) // 2
     lower = rng.beta(middle, size + 1 - middle, RESAMPLES)
     upper = lower if size % 2 else lower + (1 - lower) * rng.beta(1, size - middle, RESAMPLES)
-    positions = np.minimum(size * np.array([lower, upper]), size - 1).astype(int)
-    return np.quantile(ordered[positions].mean(axis=0), TAILS)
+    return np.asarray(np.minimum(size * np.array([lower, upper]), size - 1), dtype=np.intp)
+
+
+def median_interval(ordered: Array, draws: NDArray[np.intp]) -> Array:
+    """The percentile bootstrap. `np.quantile` would take five times as long, and a page asks thousands of times."""
+    medians = np.sort(ordered[draws[0]] + ordered[draws[1]]) / 2
+    return np.asarray(np.interp(np.multiply(TAILS, RESAMPLES - 1), np.arange(RESAMPLES), medians))

@@ -9,7 +9,7 @@ from functools import cache, lru_cache, partial
 import numpy as np
 import polars as pl
 
-from calib.calibrate.accuracy import LEAST_FOR_INTERVALS, median_interval
+from calib.calibrate.accuracy import LEAST_FOR_INTERVALS, median_draws, median_interval
 from calib.warehouse.columns import REAL, TEXT, WHOLE
 from calib.warehouse.errors import CalibError
 from calib.warehouse.runs import CAMPAIGN_RATES, RESULTS, RUN_COLUMNS
@@ -23,6 +23,7 @@ MOST_GROUPS = 100  # of a column that is worth offering as a grouping
 LISTED_COLUMNS = 40
 RUN_COUNTS = ("runs", "n_runs", "num_runs")
 CACHED_GROUPS = 4096  # the dashboard meets the same runs under many groupings
+CACHED_SIZES = 512
 
 UNFINISHED = pl.col("status").is_in(["failed", "running"])
 
@@ -101,8 +102,13 @@ def _statistics(values: tuple[float, ...], seed: int) -> tuple[float | None, ...
     quartiles = statistics.quantiles(values, method="inclusive")
     if len(values) < LEAST_FOR_INTERVALS:
         return len(values), *quartiles, None, None
-    # A generator of its own keeps a group's interval the same whatever else is summarised.
-    return len(values), *quartiles, *median_interval(np.array(values), np.random.default_rng(seed)).tolist()
+    return len(values), *quartiles, *median_interval(np.array(values), _draws(len(values), seed)).tolist()
+
+
+@lru_cache(maxsize=CACHED_SIZES)
+def _draws(size: int, seed: int) -> np.typing.NDArray[np.intp]:
+    """A generator of its own keeps a group's interval the same whatever else is summarised."""
+    return median_draws(size, np.random.default_rng(seed))
 
 
 def _key(name: str) -> str:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from calib.calibrate.accuracy import CROSS_VALIDATION_WIDENING, median_interval, summarise
+from calib.calibrate.accuracy import CROSS_VALIDATION_WIDENING, median_draws, median_interval, summarise
 from calib.calibrate.models import fit_and_validate
 from tests.calibrate.costs.machines import H100, gemms, mape
 
@@ -35,7 +35,9 @@ def test_cross_validated_intervals_cover_the_error_that_the_final_model_then_mak
 def test_the_medians_interval_matches_a_plain_bootstrap(size):
     values = np.linspace(0, 100, size)
     expected = stats.bootstrap((values,), np.median, method="percentile", rng=0).confidence_interval
-    assert median_interval(values, np.random.default_rng(0)) == pytest.approx(expected, abs=2.6)
+    assert median_interval(values, median_draws(len(values), np.random.default_rng(0))) == pytest.approx(
+        expected, abs=2.6
+    )
 
 
 def test_the_seed_decides_the_interval():
