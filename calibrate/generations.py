@@ -10,7 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy.special import ndtr, stdtrit
 
-from calib.warehouse.columns import REAL, TEXT, WHOLE, Schema
+from calib.warehouse.columns import REAL, SERIES, SHAPE_KEY, TEXT, WHOLE, Schema
 from calib.warehouse.devices import UNNAMED_PREFIX, Catalogue, Device
 from calib.warehouse.operations import FAMILIES, flops, link_bytes, memory_bytes, work
 from calib.warehouse.shapes import SHAPES, Family
@@ -67,10 +67,11 @@ def compare(shapes: pl.DataFrame, catalogue: Catalogue, *, baseline: str | None 
     """
     # A collective seen from one rank includes its wait for the others, and an unnamed device could be anything.
     comparable = shapes.filter(pl.col("timing") != "upper_bound", ~pl.col("device").str.starts_with(UNNAMED_PREFIX))
-    sized = comparable.with_columns(work(), flops(), memory_bytes(), link_bytes())
     rows = [
         {"op": op, "dtype": dtype, "timing": timing, **row}
-        for (op, dtype, timing), group in sized.partition_by("op", "dtype", "timing", as_dict=True).items()
+        for (op, dtype, timing), group in comparable.select(*SERIES, *SHAPE_KEY, "time_us").group_by(
+            "op", "dtype", "timing"
+        )
         for before, after in _pairs(_sides(group, op, dtype, catalogue), baseline)
         for row in _by_size(before, after, seed)
     ]
@@ -82,9 +83,14 @@ def _sides(group: pl.DataFrame, op: str, dtype: str | None, catalogue: Catalogue
     if group.select("device", "cluster").n_unique() == 1:
         return []
     family = FAMILIES[op]
-    numbered = group.with_columns(
-        shape_id=pl.struct(SHAPES[family]).rank("dense"),
-        family_id=pl.struct(_FAMILY_COLUMNS.get(family, SHAPES[family])).rank("dense"),
+    numbered = (
+        group.lazy()
+        .select(
+            *("device", "cluster", "framework", "nodes", "time_us", work(), flops(), memory_bytes(), link_bytes()),
+            shape_id=pl.struct(SHAPES[family]).rank("dense"),
+            family_id=pl.struct(_FAMILY_COLUMNS.get(family, SHAPES[family])).rank("dense"),
+        )
+        .collect()
     )
     sides = []
     for (name, cluster, framework), rows in numbered.partition_by(

@@ -9,8 +9,6 @@ import polars as pl
 from calib.warehouse.columns import FLAG, MOMENT, REAL, SERIES, SHAPE_COLUMNS, TEXT, WHOLE, Schema, conform
 from calib.warehouse.devices import Catalogue
 
-RUN_OP = "training_step"
-
 
 def _columns(text: str = "", real: str = "", whole: str = "", flag: str = "") -> dict[str, pl.DataType]:
     kinds = ((text, TEXT), (real, REAL), (whole, WHOLE), (flag, FLAG))

@@ -6,11 +6,12 @@ A notebook gets the plot with its data. The page gets it once with stand-in data
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import bokeh
 import holoviews as hv
 import holoviews.plotting.bokeh  # registers the backend, with none of the set-up that hv.extension does
 import polars as pl
 from bokeh.core.property.vectorization import value
-from bokeh.embed import json_item
+from bokeh.document import Document
 from bokeh.models import CustomJSTicker, HoverTool, NoOverlap
 from bokeh.models.renderers.glyph_renderer import GlyphRenderer
 
@@ -56,7 +57,15 @@ def template(chart: Chart) -> dict[str, Any]:
         renderer.muted_glyph = None
         _follow_devices(layer, renderer.glyph)
         renderer.data_source.data = {name: [] for name in (*renderer.data_source.data, *NOBODY)}
-    return dict(json_item(figure))
+    # This is `json_item`'s result, without its repeated walks through the models.
+    document = Document(title="")
+    document.add_root(figure)
+    return {
+        "target_id": None,
+        "root_id": figure.id,
+        "doc": document.to_json(deferred=False),
+        "version": bokeh.__version__,
+    }
 
 
 def _follow_devices(layer: Layer, glyph: Any) -> None:

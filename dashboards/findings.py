@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import polars as pl
 
-from calib.dashboards.contents import RUN_OP, Contents, series_name
+from calib.dashboards.contents import Contents, series_name
+from calib.warehouse.runs import RUN_OP
 
 GOOD_MAPE = 10.0
 WELL_SUPPORTED_SHAPES = 20  # the error of fewer shapes may be chance

@@ -2,9 +2,9 @@
 
 import base64
 import gzip
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from calib.dashboards.charts import Chart, Layer
 from calib.dashboards.contents import Contents
 from calib.dashboards.findings import findings
 from calib.dashboards.looks import NOBODY, device_looks
+from calib.dashboards.rendering import Renderer, render_here
 from calib.dashboards.rows import common_folder
 from calib.dashboards.summary import colophon
 from calib.dashboards.theme import asset, fill
@@ -35,22 +36,6 @@ _EXACT_SHEETS = ("accuracy", "parameters", "speedups", "transfers", "run_groups"
 SIGNIFICANT_DIGITS = 5
 COMPRESSION_LEVEL = 6
 MOST_OF_A_KIND = 3  # sentences: more would push the grid off the first screen
-
-
-Renderer = Callable[[str], Callable[[], Any]]  # starts on a chart, and returns what waits for its `chart_template`
-
-
-@cache
-def chart_template(name: str) -> dict[str, Any]:
-    """A chart as HoloViews renders it, with no data. Importing HoloViews and rendering take seconds."""
-    from calib.dashboards.figures import template
-
-    return template(CHARTS[name])
-
-
-def render_here(name: str) -> Callable[[], Any]:
-    """The renderer that uses no other process."""
-    return partial(chart_template, name)
 
 
 def as_html(

@@ -15,6 +15,7 @@ MOMENT = pl.Datetime("us")  # always UTC
 
 SERIES = ("op", "dtype", "device", "cluster", "framework", "timing")
 TIMINGS = ("kernel", "benchmark", "host", "upper_bound")
+MAD_TO_SD = 1.4826  # a `log_sd`, like every robust spread, is this many median absolute deviations
 
 LABEL_COLUMNS: Schema = {"cluster": TEXT, "framework": TEXT, "version": TEXT, "measured_at": MOMENT}
 SHAPE_COLUMNS: Schema = {name: FLAG if column.is_flag else WHOLE for name, column in DIMENSIONS.items()}

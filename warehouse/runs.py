@@ -2,6 +2,8 @@
 
 from calib.warehouse.columns import FLAG, REAL, TEXT, WHOLE, Schema
 
+RUN_OP = "training_step"  # the `op` of a series of runs
+
 RUN_COLUMNS: Schema = {
     "run_id": TEXT,
     "status": TEXT,

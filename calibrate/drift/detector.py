@@ -16,11 +16,12 @@ from calib.calibrate.drift.findings import finding, period_row, slow_from_the_st
 from calib.calibrate.drift.hosts import GROSS_LOG_RATIO, Screening, readings_without, screen
 from calib.calibrate.drift.jobs import compare_job, job_periods
 from calib.calibrate.drift.noise import SDS, Move, WeeklyNoise, quantile, shared_weights, with_moves
-from calib.calibrate.drift.periods import RUN_OP, Period, Records, Series, shape_medians, whole_periods
+from calib.calibrate.drift.periods import Period, Records, Series, shape_medians, whole_periods
 from calib.calibrate.drift.ratios import by_scale, compare
 from calib.calibrate.drift.state import Doubt, SeriesState, Track, typical_us
 from calib.calibrate.drift.verdicts import Decision, Test, Trial, Verdict, decide, discovery_limit
 from calib.warehouse.devices import Catalogue
+from calib.warehouse.runs import RUN_OP
 
 # A sweep of two versions is often all that there is, so an upgrade gets no allowance for noise that hasn't been seen.
 # One scale of it does: that is a single job, on whatever nodes it got.

@@ -11,11 +11,12 @@ from calib.calibrate.drift import wording
 from calib.calibrate.drift.bands import LEAST_CALLS
 from calib.calibrate.drift.hosts import Culprit, Screening
 from calib.calibrate.drift.job_changes import job_change
-from calib.calibrate.drift.periods import RUN_OP, Period
+from calib.calibrate.drift.periods import Period
 from calib.calibrate.drift.ratios import LEAST_SHAPES, by_scale
 from calib.calibrate.drift.shape_changes import Change, shapes_change
 from calib.calibrate.drift.verdicts import Decision, Test, Trial
 from calib.timeline.diff import PARTS
+from calib.warehouse.runs import RUN_OP
 
 NEGLIGIBLE_SHARE = 0.5  # of the week's own variance: a smaller sampling error barely narrows the interval
 

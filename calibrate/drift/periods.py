@@ -14,17 +14,15 @@ import polars as pl
 from numpy.typing import NDArray
 from packaging.version import InvalidVersion, Version
 
-from calib.warehouse.columns import SERIES, SHAPE_COLUMNS, SHAPE_KEY, TEXT
+from calib.warehouse.columns import MAD_TO_SD, SERIES, SHAPE_COLUMNS, SHAPE_KEY, TEXT
 from calib.warehouse.operations import COLLECTIVES, in_family
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Records = NDArray[np.void]
 
-RUN_OP = "training_step"
 JOB_TIMING = "step"  # of the series of a traced job
 ABSENT = -1  # a dimension that the shape doesn't have
-MAD_TO_SD = 1.4826
 MEDIAN_VARIANCE = np.pi / 2  # of a normal sample's median, over that of its mean
 ROUNDING_US = 0.5
 ID_BYTES = 5
@@ -211,10 +209,10 @@ def series_frame(series: Series, shapes: Records, operators: Mapping[int, str], 
 
 def _shape_columns(shapes: Records, operators: Mapping[int, str]) -> list[pl.Series]:
     """Built without expressions, whose planning would be a quarter of the cost of replaying a history."""
-    columns = [pl.Series("operator", [operators.get(code) for code in shapes["operator"].tolist()], TEXT)]
-    for (name, dtype), values in zip(SHAPE_COLUMNS.items(), shapes["dims"].T, strict=True):
-        column, absent = pl.Series(name, np.ascontiguousarray(values)), np.flatnonzero(values == ABSENT)
-        columns.append((column.scatter(absent, None) if len(absent) else column).cast(dtype))
+    codes, places = np.unique(shapes["operator"], return_inverse=True)
+    columns = [pl.Series("operator", [operators.get(code) for code in codes.tolist()], TEXT).gather(places)]
+    for (name, dtype), values in zip(SHAPE_COLUMNS.items(), np.ascontiguousarray(shapes["dims"].T), strict=True):
+        columns.append(pl.Series(name, values).set(pl.Series(values == ABSENT), None).cast(dtype))
     return columns
 
 

@@ -12,10 +12,11 @@ from threadpoolctl import threadpool_limits
 
 from calib.calibrate.accuracy import summarise
 from calib.calibrate.drift.detector import JudgedPeriod
-from calib.calibrate.drift.periods import RUN_OP, Array, Records, Series, can_be_fitted, series_frame
+from calib.calibrate.drift.periods import Array, Records, Series, can_be_fitted, series_frame
 from calib.calibrate.drift.state import SeriesState, fitted_calls, typical_us
 from calib.warehouse.devices import Catalogue, Device
 from calib.warehouse.operations import COLLECTIVES
+from calib.warehouse.runs import RUN_OP
 
 MOST_SCORED = 3000
 TASK_REPLAYS, TASK_SHAPES = 64, 60_000  # about a second's work; less isn't worth a worker

@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from calib.calibrate.drift.bands import LEAST_FOR_SPREAD, WHOLE, Band, Comparison, Pairs, regressed, thirds
-from calib.calibrate.drift.periods import LEAST_CALL_SD, RUN_OP, Array, Indices, Period, Records, dimension, robust_sd
+from calib.calibrate.drift.periods import LEAST_CALL_SD, Array, Indices, Period, Records, dimension, robust_sd
 from calib.calibrate.drift.state import Baseline
 from calib.calibrate.drift.unmatched import Expected, expect
 from calib.warehouse.devices import Device
+from calib.warehouse.runs import RUN_OP
 
 LEAST_SHAPES = 10
 LEAST_TIME_SHARE = 0.1  # unrelated jobs share a few tiny calls, and those can't speak for a series

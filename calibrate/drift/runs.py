@@ -3,10 +3,9 @@
 import msgspec
 import polars as pl
 
-from calib.calibrate.drift.periods import RUN_OP
 from calib.warehouse.columns import REAL, SHAPE_COLUMNS, TEXT, conform
 from calib.warehouse.plausible import PLAUSIBLE_RESULTS
-from calib.warehouse.runs import RESULTS, RUN_COLUMNS
+from calib.warehouse.runs import RESULTS, RUN_COLUMNS, RUN_OP
 
 RUN_TIMING = "run"
 _NOT_SETTINGS = ("run_id", "status", "gpu", *RESULTS)

@@ -8,10 +8,11 @@ import numpy as np
 
 from calib.calibrate.drift import wording
 from calib.calibrate.drift.bands import Band
-from calib.calibrate.drift.periods import RUN_OP, Indices
+from calib.calibrate.drift.periods import Indices
 from calib.calibrate.drift.ratios import by_scale
 from calib.calibrate.drift.runs import is_step_time
 from calib.calibrate.drift.verdicts import Test, Trial
+from calib.warehouse.runs import RUN_OP
 
 MINOR_SHARE = 0.1  # what adds less than this, beside what adds most, isn't named
 TYPICAL_SHARE = 0.75

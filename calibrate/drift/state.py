@@ -14,7 +14,6 @@ from isal import isal_zlib
 from calib.calibrate.drift.noise import Evidence
 from calib.calibrate.drift.periods import (
     JOB_TIMING,
-    RUN_OP,
     SHAPE,
     Array,
     Period,
@@ -25,6 +24,7 @@ from calib.calibrate.drift.periods import (
     shape_frame,
 )
 from calib.warehouse.columns import SERIES, TEXT
+from calib.warehouse.runs import RUN_OP
 
 KEPT_VERSIONS = 8
 RECENT_PERIODS = 5  # a fit takes each shape's median over this many
@@ -196,6 +196,12 @@ def rescaled(known: Records, log_shifts: Array | float) -> Records:
     return carried
 
 
+def joined(parts: list[Records]) -> Records:
+    """Records end to end. As plain bytes, since NumPy would copy them one field at a time."""
+    dtype = parts[0].dtype
+    return np.concatenate([part.view(f"V{dtype.itemsize}") for part in parts]).view(dtype)
+
+
 def by_key(records: Records) -> Records:
     """Records in the order of their shapes' keys."""
     return records.take(np.argsort(records["shape"]["key"], kind="stable"))
@@ -214,7 +220,7 @@ def _merged(known: Records, medians: Records, number: int) -> Records:
         fresh[name] = medians[name]
     fresh["regime_calls"] += medians["calls"]
     fresh["period"] = number
-    return fresh if len(here) == len(known) else by_key(np.concatenate([np.delete(known, here), fresh]))
+    return fresh if len(here) == len(known) else by_key(joined([np.delete(known, here), fresh]))
 
 
 def _without_stale(known: Records) -> Records:
@@ -259,27 +265,28 @@ class SeriesState:
                 continue
             if other.regime != latest.regime:
                 missing = rescaled(missing, latest.regime_level.log_cost - other.regime_level.log_cost)
-            known = by_key(np.concatenate([known, missing]))
+            known = by_key(joined([known, missing]))
         return known
 
 
 def training_frame(states: Iterable[SeriesState]) -> pl.DataFrame:
     """Each operation's current shapes with `time_us`, `calls`, `log_sd`, `version`, `source_id` and `rescaled`."""
-    frames = [_training(state) for state in states if state.series.op != RUN_OP and state.series.timing != JOB_TIMING]
-    return pl.concat(frames or [_training(SeriesState(series=Series(*[""] * len(SERIES)), tracks=(Track(),))).clear()])
-
-
-def _training(state: SeriesState) -> pl.DataFrame:
-    known = state.current()
-    return shape_frame(known["shape"], state.operators).select(
-        *(pl.lit(label, TEXT).alias(name) for name, label in state.series._asdict().items()),
-        pl.all(),
-        time_us=typical_us(known),
-        calls=fitted_calls(known),
+    fitted = [state for state in states if state.series.op != RUN_OP and state.series.timing != JOB_TIMING]
+    parts = [state.current() for state in fitted]
+    # One frame is built for all series: an expression for each would take longer than their shapes do.
+    known = joined([np.zeros(0, KNOWN), *parts])
+    owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+    labels = pl.DataFrame([state.series for state in fitted], dict.fromkeys(SERIES, TEXT), orient="row")[owners]
+    operators = {code: name for state in fitted for code, name in state.operators.items()}
+    versions = pl.Series([version for state in fitted for version in state.versions], dtype=TEXT)
+    first_periods = np.cumsum([0, *(len(state.versions) for state in fitted)])
+    return labels.hstack(shape_frame(known["shape"], operators)).with_columns(
+        time_us=pl.Series(typical_us(known)),
+        calls=pl.Series(fitted_calls(known)),
         log_sd=pl.Series(known["log_sd"], nan_to_null=True),
-        version=pl.Series(state.versions, dtype=TEXT).gather(known["period"]),
-        source_id=known["source_id"],
-        rescaled=known["regime_periods"] == 0,
+        version=versions.gather(first_periods[owners] + known["period"]),
+        source_id=pl.Series(known["source_id"]),
+        rescaled=pl.Series(known["regime_periods"] == 0),
     )
 
 
@@ -296,4 +303,12 @@ def pack(state: SeriesState) -> bytes:
 def unpack(packed: bytes) -> SeriesState:
     """The state that this release packed."""
     content = isal_zlib.decompress(packed)
-    return msgspec.msgpack.decode(content, type=SeriesState, dec_hook=lambda _, saved: np.load(io.BytesIO(saved)))
+    return msgspec.msgpack.decode(content, type=SeriesState, dec_hook=lambda _, saved: _view(saved))
+
+
+def _view(saved: bytes) -> Records:
+    """What `np.load` would give, but read-only, since a fleet's states are too large to copy for nothing."""
+    header = io.BytesIO(saved)
+    np.lib.format.read_magic(header)
+    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(header)
+    return np.frombuffer(saved, dtype, offset=header.tell()).reshape(shape, order="F" if is_fortran else "C")

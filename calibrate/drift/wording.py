@@ -8,8 +8,9 @@ from textwrap import shorten
 import numpy as np
 import polars as pl
 
-from calib.calibrate.drift.periods import RUN_OP, Array, Period, Records, dimension, series_frame
+from calib.calibrate.drift.periods import Array, Period, Records, dimension, series_frame
 from calib.warehouse.operations import describe_shape, link_bytes
+from calib.warehouse.runs import RUN_OP
 
 NAMED, NAMED_HOSTS = 3, 4
 LONGEST_NAME = 80

@@ -21,7 +21,8 @@ MEASURED = ("time_us", "calls", "log_sd", "rescaled", "version", "path", "later_
 POOLED_TIMINGS = ("kernel", "host")
 
 # Rough CPU seconds. They only decide how the work is divided.
-FIT_S, FIT_S_PER_SHAPE, SHAPES_THAT_COST = 0.04, 3e-4, 2000
+FIT_S, FIT_S_PER_SHAPE, SHAPES_THAT_COST = 0.04, 2e-4, 2000
+POOL_S_PER_CALL = 1e-3
 WORKER_START_S = 2.0
 BATCH_S = 1.0
 
@@ -42,6 +43,8 @@ class Group:
     @property
     def cost_s(self) -> float:
         """About how long its fit takes."""
+        if self.traced_calls is not None:
+            return FIT_S + POOL_S_PER_CALL * len(self.traced_calls)
         return FIT_S + FIT_S_PER_SHAPE * min(len(self.shapes), SHAPES_THAT_COST)
 
 
@@ -89,7 +92,7 @@ def batches(groups: Sequence[Group]) -> list[list[Group]]:
     if sum(group.cost_s for group in groups) <= 2 * WORKER_START_S:
         return [list(groups)] if groups else []
     filled: list[list[Group]] = [[]]
-    for group in sorted(groups, key=lambda group: -len(group.shapes)):
+    for group in sorted(groups, key=lambda group: (-group.cost_s, -len(group.shapes))):
         if sum(member.cost_s for member in filled[-1]) >= BATCH_S:
             filled.append([])
         filled[-1].append(group)

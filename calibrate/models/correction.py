@@ -18,6 +18,7 @@ from calib.calibrate.models.gp_covariance import (
     prior_kernel,
 )
 from calib.calibrate.models.physics import Array, Indices
+from calib.warehouse.columns import MAD_TO_SD
 
 EXACT_SHAPES = 600  # up to here every shape informs every prediction
 NEIGHBOURS = 32  # beyond it, only the nearest do
@@ -28,7 +29,6 @@ SCALE_SHAPES = 250
 LOCAL_BLOCKS = (12, 48)  # in two rounds, since the scales decide which shapes are neighbours
 LOCAL_BLOCK_SHAPES, SPREAD_BLOCK_SHAPES = 60, 150
 
-MAD_TO_SD = 1.4826
 OUTLIER_SDS = 5.0
 LEAST_OUTLIER = np.log(1.8)  # kernel choices make real cliffs of less than this
 OUTLIER_WITNESSES = 5

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from calib.calibrate.models.physics import Array, Flags, Indices
 from calib.calibrate.models.shape_arrays import Shapes
 from calib.calibrate.prediction.selection import SeriesQuery
+from calib.warehouse.columns import SERIES
 from calib.warehouse.devices import Catalogue
 from calib.warehouse.dtypes import canonical_dtype
 from calib.warehouse.errors import InputError
@@ -18,7 +19,6 @@ from calib.warehouse.operations import FAMILIES, canonical_op
 from calib.warehouse.shapes import DIMENSIONS, SHAPES, Family
 from calib.warehouse.traits import TRAIT_COUNTS, TRAITS
 
-WHO = ("op", "dtype", "device", "cluster", "framework", "timing")
 REQUIRED = ("op", "device")
 FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 LARGEST_DIMENSION = 2.0**53
@@ -51,7 +51,7 @@ def read_requests(table: Mapping[str, Cells], catalogue: Catalogue) -> Iterator[
         if name not in table:
             raise InputError(f"The table has no {name!r} column. It needs op, device, dtype and the shape's columns.")
     count = len(table["op"])
-    names = (stored_names(table[name], name, catalogue) if name in table else [None] * count for name in WHO)
+    names = (stored_names(table[name], name, catalogue) if name in table else [None] * count for name in SERIES)
     groups: dict[tuple[str | None, ...], list[int]] = {}
     for row, who in enumerate(zip(*names, strict=True)):
         groups.setdefault(who, []).append(row)

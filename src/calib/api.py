@@ -368,7 +368,7 @@ class Warehouse:
         >>> warehouse.dashboard("report.html").is_file()
         True
         """
-        from calib.commands.dashboard import dashboard
+        from calib.commands.page import dashboard
 
         return dashboard(self._context, out)
 

@@ -8,16 +8,15 @@ from pathlib import Path
 import polars as pl
 
 from calib.calibrate.model_set import ModelSet
-from calib.calibrate.prediction.requests import WHO
 from calib.ingest.reading import ReadOptions
-from calib.warehouse.columns import SHAPE_KEY
+from calib.warehouse.columns import SERIES, SHAPE_KEY
 from calib.warehouse.errors import CalibError
 from calib.warehouse.traits import TRAITS
 
 Table = str | os.PathLike[str] | pl.DataFrame
 Cell = str | int | bool | None
 
-KEYWORDS = (*WHO, *SHAPE_KEY, *TRAITS)
+KEYWORDS = (*SERIES, *SHAPE_KEY, *TRAITS)
 
 
 def as_frame(table: Table, read: Callable[[Path, ReadOptions], pl.DataFrame], options: ReadOptions) -> pl.DataFrame:

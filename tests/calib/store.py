@@ -1,4 +1,5 @@
 from calib import Warehouse
+from calib.commands.drift import updating_history
 
 
 class Store(Warehouse):
@@ -14,3 +15,9 @@ class Store(Warehouse):
 
     def count(self):
         return sum(self.by_day().values())
+
+
+def updated_history(warehouse):
+    """The history with its verdicts and prospective errors stored, as `recalibrate` leaves it."""
+    with updating_history(warehouse._context, jobs=1) as history:
+        return history

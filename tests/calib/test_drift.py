@@ -8,9 +8,10 @@ import polars as pl
 import pytest
 
 from calib import Warehouse
-from calib.commands.drift import judged_history, lost_series, updated_history
+from calib.commands.drift import judged_history, lost_series
 from calib.warehouse.errors import CalibError, WarehouseError
 from calib.warehouse.store.database import Database
+from tests.calib.store import updated_history
 from tests.calibrate.drift.weeks import all_reduces, gemms, history, measured, monday, saved, upgraded
 
 
@@ -92,7 +93,7 @@ def test_an_empty_warehouse_has_nothing_to_compare(cli, tmp_path):
     assert (done.status, done.rows, "Nothing to compare" in done.err) == (0, [], True)
     assert cli("accept", "--all", "--format", "json").rows == []
     warehouse = Warehouse(tmp_path / "calib.duckdb")
-    history = updated_history(warehouse._context, jobs=1)
+    history = updated_history(warehouse)
     assert not any(map(len, (history.cost_over_time(), history.prospective_errors(), lost(warehouse))))
 
 

@@ -6,9 +6,10 @@ from calib import Warehouse
 from calib.commands import drift as drifting
 from calib.commands import history as module
 from calib.commands.context import Context
-from calib.commands.drift import judged_history, updated_history
+from calib.commands.drift import judged_history
 from calib.commands.fit_inputs import training_shapes
 from calib.warehouse.store import drift as store
+from tests.calib.store import updated_history
 from tests.calibrate.drift.weeks import all_reduces, gemms, history, monday, saved
 from tests.ingest.trace.building import comms, rank_trace
 
@@ -16,7 +17,7 @@ from tests.ingest.trace.building import comms, rank_trace
 class Job(Warehouse):
     def run(self, *weeks):
         self.ingest(*(path for week in weeks for path in week), jobs=1)
-        updated_history(self._context, jobs=1)
+        updated_history(self)
         return self
 
     def results(self):
@@ -84,7 +85,7 @@ def test_a_weekly_run_reads_and_scores_only_the_new_week_in_batches(weeks, in_on
     assert [cells["week"].to_list() for _, cells in reads] == [[monday(4)]] * 2
     assert [len(replays) for (replays,) in scorings] == [2]
 
-    updated_history(job._context, jobs=1)
+    updated_history(job)
     assert_same(job, in_one_run)
     assert (len(reads), len(scorings), job.path.read_bytes() == stored) == (2, 1, True)
 
@@ -113,7 +114,7 @@ def test_prospective_error_is_that_of_the_calibration_that_users_had(tmp_path):
 
     job.ingest(paths[2], jobs=1)
     assert judged_history(job._context).prospective_errors()["period"].to_list() == ["2026-W03"] * 2
-    scores = updated_history(job._context, jobs=1).prospective_errors()
+    scores = updated_history(job).prospective_errors()
     latest = scores.filter(op="all_gather").row(-1, named=True)
     assert (latest["mape"], latest["bias"]) == pytest.approx((errors.abs().mean(), errors.mean()), rel=1e-4)
     assert job.sql("select * from prospective_accuracy order by op, week").rows() == scores.rows()

@@ -1,7 +1,9 @@
+import os
+
 import pytest
 
 from calib.warehouse.errors import CalibError
-from calib.workers import TASKS_PER_WORKER, run_tasks
+from calib.workers import TASKS_PER_WORKER, background_tasks, run_tasks
 from tests.calib.tasks import square_or_die
 
 
@@ -22,3 +24,10 @@ def test_items_are_drawn_only_as_results_are_taken():
     assert next(results) == 0
     results.close()
     assert next(items) == 2 * TASKS_PER_WORKER
+
+
+def test_background_tasks_give_way_to_the_caller_and_survive_a_dead_worker(tmp_path):
+    with background_tasks(os.nice, [0, 0], jobs=2, scheduler=None) as nicenesses:
+        assert all(niceness > os.nice(0) or niceness == 19 for niceness in list(nicenesses))
+    with background_tasks(square_or_die, [2, tmp_path / "once", 3], jobs=2, scheduler=None) as squares:
+        assert list(squares) == [4, 0, 9]

@@ -11,8 +11,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import calib
-from calib.commands.drift import updated_history
 from calib.dashboards.page import as_html
+from tests.calib.store import updated_history
 from tests.dashboards.made_up import (
     FORMULA,
     NOTE,
@@ -51,7 +51,7 @@ def warehouse(folder):
     files = [*(write_csv(folder / name, rows) for name, rows in tables.items()), folder / "broken.csv"]
     warehouse = calib.open(folder / "calib.duckdb")
     warehouse.ingest(*files, SAMPLES / "2026-W52" / "job", SAMPLES / "runs.csv", jobs=1)
-    updated_history(warehouse._context, jobs=1)
+    updated_history(warehouse)
     warehouse.fit(jobs=1)
     warehouse.accept(all=True, note=NOTE)
     warehouse.dashboard(folder / "page.html")

@@ -5,6 +5,7 @@ from datetime import date, timedelta
 
 import polars as pl
 
+from calib.warehouse.columns import MAD_TO_SD
 from calib.warehouse.operations import MEMORY_BOUND
 from calib.warehouse.plausible import PLAUSIBLE_TIME_US
 from calib.warehouse.shapes import DIMENSIONS
@@ -12,7 +13,6 @@ from calib.warehouse.store.database import Connection, query
 
 SHAPE_SQL = ", ".join(f'"{name}"' for name in DIMENSIONS)
 USABLE_SQL = "excluded is null and time_us between {} and {}".format(*PLAUSIBLE_TIME_US)
-MAD_TO_SD = 1.4826
 
 _WEEK = "date_trunc('week', measured_at)::date"
 # An undated row's date is that of its ingestion, and stays so when its file grows and is ingested again.

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from calib.warehouse.columns import SERIES
+from calib.warehouse.columns import MAD_TO_SD, SERIES
 from calib.warehouse.operations import COLLECTIVES, MEMORY_BOUND
 from calib.warehouse.shapes import DIMENSIONS
 from calib.warehouse.store.database import Connection, query
 from calib.warehouse.traits import TRAITS
-
-MAD_TO_SD = 1.4826
 
 _SHAPE = ", ".join(f'"{name}"' for name in (*SERIES, "operator", *DIMENSIONS))
 _CALL = ", ".join([_SHAPE, *TRAITS])

@@ -2,9 +2,10 @@
 
 import polars as pl
 
+from calib.calibrate.drift.state import training_frame
 from calib.calibrate.generations import compare as speedups
 from calib.commands.context import Context
-from calib.commands.fit_inputs import current_shapes
+from calib.commands.history import History
 from calib.warehouse.dtypes import DTYPES, canonical_dtype
 from calib.warehouse.errors import CalibError
 from calib.warehouse.operations import FAMILIES, canonical_op
@@ -20,7 +21,7 @@ def compare(
     seed: int | None = None,
 ) -> pl.DataFrame:
     """The speed-up on shared shapes between devices, and between clusters of one device, by operation and size."""
-    shapes = current_shapes(context).filter(~pl.col("rescaled"))
+    shapes = measured_shapes(History(context.database, context.settings))
     device, baseline = (name and _measured_device(context, name, shapes) for name in (device, baseline))
     if op:
         shapes = shapes.filter(pl.col("op") == _known_op(op))
@@ -28,6 +29,11 @@ def compare(
         shapes = shapes.filter(pl.col("dtype") == _known_dtype(dtype, shapes))
     rows = speedups(shapes, context.catalogue, baseline=baseline, seed=context.settings.seed if seed is None else seed)
     return rows.filter((pl.col("device") == device) | (pl.col("baseline_device") == device)) if device else rows
+
+
+def measured_shapes(history: History) -> pl.DataFrame:
+    """Each series' shapes that were measured since its last change."""
+    return training_frame(history.states()).filter(~pl.col("rescaled"))
 
 
 def _measured_device(context: Context, spelling: str, shapes: pl.DataFrame) -> str:

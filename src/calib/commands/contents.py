@@ -7,10 +7,11 @@ from functools import cache, partial
 import polars as pl
 
 from calib.calibrate.fitting.report import IS_TRACED
+from calib.calibrate.generations import compare as speedups
 from calib.calibrate.generations import generation_order
 from calib.calibrate.run_overview import run_groups, run_points, run_scaling
 from calib.commands import calibration, causes, steps
-from calib.commands.compare import compare
+from calib.commands.compare import measured_shapes
 from calib.commands.context import Context
 from calib.commands.drift import judged_history, lost_series
 from calib.commands.history import History
@@ -46,7 +47,7 @@ def contents_of(context: Context, judged: History | None = None) -> Contents:
         "transfers": lambda: calibration.results(context, "generation_errors", number).rename(
             {"from_device": "baseline_device", "to_device": "device"}
         ),
-        "speedups": partial(compare, context),
+        "speedups": lambda: speedups(measured_shapes(history()), context.catalogue, seed=context.settings.seed),
         "drift": lambda: history().comparisons(),
         "cost": lambda: history().cost_over_time(),
         "prospective": lambda: history().prospective_errors(),

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -20,8 +21,10 @@ from calib.warehouse.errors import CalibError, WarehouseError
 from calib.warehouse.store import drift as store
 from calib.warehouse.store.database import QUIET_WAIT_S, Database, transaction
 from calib.warehouse.store.observations import ingested_weeks
+from calib.workers import background_tasks
 
 LOST = "lost"  # the verdict of a series that has stopped arriving
+SCORING = "Scoring earlier models"
 ACCEPTED_COLUMNS = (*SERIES, "change_id", "after", "verdict", "summary")
 
 log = logging.getLogger("calib")
@@ -82,13 +85,18 @@ def judged_history(context: Context) -> History:
     return history
 
 
-def updated_history(context: Context, jobs: int | None = None, scheduler: str | None = None) -> History:
-    """Bring the stored verdicts and prospective errors up to date, computing only what is new."""
+@contextmanager
+def updating_history(context: Context, jobs: int | None = None, scheduler: str | None = None) -> Iterator[History]:
+    """Bring the stored verdicts up to date, computing only what is new. Prospective errors follow during the block."""
     history = _history(context, None)
     history.judge(context.progress, _scorer(context, jobs, scheduler), to_save=True)
-    history.save(context.database)
-    _warn_of_early_suspects(history.periods)
-    return history
+    tasks, settings = in_tasks(history.waiting), context.settings
+    jobs, scheduler = settings.jobs if jobs is None else jobs, scheduler or settings.scheduler
+    with background_tasks(score_replays, tasks, jobs=jobs, scheduler=scheduler) as done:
+        history.save(context.database)
+        _warn_of_early_suspects(history.periods)
+        yield history
+        history.save_scores([row for rows in context.progress(done, len(tasks), SCORING) for row in rows])
 
 
 def settle(context: Context) -> None:
@@ -111,8 +119,8 @@ def _history(context: Context, margin: float | None) -> History:
 
 def _scorer(context: Context, jobs: int | None, scheduler: str | None) -> Scorer:
     def score(replays: dict[str, Replay]) -> list[dict[str, Any]]:
-        tasks, label = in_tasks(replays), "Scoring earlier models"
-        done = context.run_tasks(score_replays, tasks, total=len(tasks), label=label, jobs=jobs, scheduler=scheduler)
+        tasks = in_tasks(replays)
+        done = context.run_tasks(score_replays, tasks, total=len(tasks), label=SCORING, jobs=jobs, scheduler=scheduler)
         return [row for rows in done for row in rows]
 
     return score

@@ -11,18 +11,14 @@ from calib.warehouse.store.observations import source_paths
 from calib.warehouse.store.repeats import distinct_calls
 
 
-def current_shapes(context: Context) -> pl.DataFrame:
-    """One row per series and shape, as things stand since the series' last change.
-
-    The columns are SERIES, SHAPE_KEY, `time_us`, `calls`, the `log_sd` between repeats, `version`, a `source_id`,
-    and `rescaled`: the shape was last measured before the change, and its time has been moved by as much as the rest.
-    """
-    return training_frame(History(context.database, context.settings).states())
-
-
 def training_shapes(context: Context) -> pl.DataFrame:
-    """`current_shapes` in order, with their source's `path`."""
-    return current_shapes(context).join(context.read(source_paths), on="source_id", how="left").sort(inputs.SHAPE)
+    """One row per series and shape, in order, as things stand since the series' last change.
+
+    The columns are SERIES, SHAPE_KEY, `time_us`, `calls`, the `log_sd` between repeats, `version`, a `source_id` with
+    its `path`, and `rescaled`: the shape was last measured before the change, and has been moved as far as the rest.
+    """
+    shapes = training_frame(History(context.database, context.settings).states())
+    return shapes.join(context.read(source_paths), on="source_id", how="left").sort(inputs.SHAPE)
 
 
 def fit_inputs(context: Context) -> tuple[pl.DataFrame, pl.DataFrame, list[str]]:

@@ -23,7 +23,7 @@ from calib.version import __version__
 from calib.warehouse.columns import SHAPE_KEY
 from calib.warehouse.store import devices
 from calib.warehouse.store import drift as store
-from calib.warehouse.store.database import Database, transaction
+from calib.warehouse.store.database import Connection, Database, transaction
 from calib.warehouse.store.observations import dated_runs, observations, source_weeks, traced_steps
 
 RULES = 2  # raise it when the tests or the stored states change, so that stored verdicts are computed again
@@ -57,9 +57,11 @@ class History:
         self._kept = [row["week"] for row in sound if row["kept"]]
         self._start = date.max  # the results of later weeks are not yet stored
         self._packed: dict[date, list[bytes]] = {}
+        self._states: list[SeriesState] | None = None
+        self.waiting: dict[str, Replay] = {}  # to be scored, by fingerprint
 
     def judge(self, progress: Progress | None = None, scorer: Scorer | None = None, *, to_save: bool = False) -> None:
-        """Bring `periods` up to date and, given a scorer, `replays`."""
+        """Bring `periods` up to date and, given a scorer, `replays`, whose last batch is left `waiting`."""
         unscored = min(self._unscored()["week"], default=date.max) if scorer else date.max
         if not self._is_judged or unscored < date.max:
             self._detect(unscored, progress, scorer, to_save)
@@ -99,7 +101,7 @@ class History:
 
     def states(self) -> list[SeriesState]:
         """What is known of each series after the last week."""
-        return list(self._detect(date.max, None, None, False).states.values())
+        return self._detect(date.max, None, None, False) if self._states is None else self._states
 
     def save(self, database: Database) -> None:
         """Store what `judge` found, whole or not at all."""
@@ -109,17 +111,31 @@ class History:
         weeks, periods = (frame.filter(pl.col("week") > self._start) for frame in (weeks, self.periods))
         with database.writing() as connection, transaction(connection):
             store.replace_weeks(connection, self._start, weeks, periods, self._packed, KEPT_WEEKS)
-            store.add_replays(connection, self.replays)
-            if self._unscored().is_empty():
-                store.drop_unused_replays(connection)
+            self._store_replays(connection)
         self._start, self._packed = date.max, {}
 
-    def _detect(self, before: date, progress: Progress | None, scorer: Scorer | None, to_save: bool) -> DriftDetector:
-        """Judge the weeks again from one whose states are stored."""
+    def save_scores(self, scores: Iterable[dict[str, Any]]) -> None:
+        """Add and store the scores of the `waiting` replays."""
+        if self.waiting:
+            self._add_scores(scores)
+            with self._database.writing() as connection, transaction(connection):
+                self._store_replays(connection)
+
+    def _add_scores(self, scores: Iterable[dict[str, Any]]) -> None:
+        self.replays, self.waiting = pl.concat([self.replays, pl.from_dicts(scores, schema=self.replays.schema)]), {}
+
+    def _store_replays(self, connection: Connection) -> None:
+        store.add_replays(connection, self.replays)
+        if self._unscored().is_empty():
+            store.drop_unused_replays(connection)
+
+    def _detect(
+        self, before: date, progress: Progress | None, scorer: Scorer | None, to_save: bool
+    ) -> list[SeriesState]:
+        """Judge the weeks again from one whose states are stored, and return the last states."""
         start, detector = self._resume(before)
         weeks, seed = [week for week in self.fingerprints if week > start], self._settings.seed
         frames, scored = [self.periods.filter(pl.col("week") <= start)], set(self.replays["replay"])
-        waiting: dict[str, Replay] = {}
         arriving = self._periods_by_week(start, weeks)
         for week, periods in progress(arriving, len(weeks), "Comparing weeks") if progress else arriving:
             rows = []
@@ -128,16 +144,16 @@ class History:
                 if replay := replay_of(outcome, self._catalogue, seed):
                     row["replay"] = fingerprint = replay.fingerprint(__version__)
                     if scorer and fingerprint not in scored:
-                        waiting[fingerprint] = replay
+                        self.waiting[fingerprint] = replay
                 rows.append(row)
             frames.append(pl.from_dicts(rows, schema=self.periods.schema))
             if to_save and week in weeks[-KEPT_WEEKS:]:
                 self._packed[week] = [pack(state) for state in detector.states.values()]
-            if scorer and (week == weeks[-1] or sum(its.size for its in waiting.values()) > BATCH_REPLAYED_SHAPES):
-                self.replays = pl.concat([self.replays, pl.from_dicts(scorer(waiting), schema=self.replays.schema)])
-                waiting = {}
+            if scorer and week != weeks[-1] and sum(its.size for its in self.waiting.values()) > BATCH_REPLAYED_SHAPES:
+                self._add_scores(scorer(self.waiting))
         self.periods, self._is_judged, self._start = pl.concat(frames), True, start if to_save else date.max
-        return detector
+        self._states = list(detector.states.values())
+        return self._states
 
     def _resume(self, before: date) -> tuple[date, DriftDetector]:
         margin, accepted = self._settings.margin / 100, frozenset(self._suspects["change_id"])

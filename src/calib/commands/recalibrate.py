@@ -11,11 +11,13 @@ from calib.commands.calibration import export
 from calib.commands.contents import contents_of
 from calib.commands.context import Context
 from calib.commands.dashboard import PUBLISHED_FILES, publish
-from calib.commands.drift import updated_history
+from calib.commands.drift import updating_history
 from calib.commands.fit import fit
 from calib.commands.ingest import ingest
+from calib.commands.page import chart_renderer
 from calib.dashboards.contents import Contents, series_name
 from calib.dashboards.findings import leading_changes, no_evidence
+from calib.dashboards.views import CHARTS
 from calib.ingestion.outcome import FileOutcome
 from calib.options import IngestOptions, Paths
 from calib.warehouse.errors import CalibError
@@ -39,16 +41,21 @@ def recalibrate(
     if folder.exists() and not folder.is_dir():
         raise CalibError(f"{folder}: --out must be a folder, and this is a file.")
     outputs = [folder / name for name in (*PUBLISHED_FILES, MODELS_FILE)]
-    (on_ingested or _log_new_refusals)(ingest(context, paths, options, outputs=outputs))
+    outcomes = ingest(context, paths, options, outputs=outputs)
+    (on_ingested or _log_new_refusals)(outcomes)
     jobs, scheduler = options.get("jobs"), options.get("scheduler")
-    history = updated_history(context, jobs, scheduler)
-    report = fit(context, None, jobs, scheduler)
-    contents = contents_of(context, history)
-    reasons = _gate_reasons(context, contents, report)
-    if gap := no_evidence(contents):
-        log.info("Drift: %s", gap)
-    export(context, folder / MODELS_FILE)
-    publish(context, history, folder, reasons if gate else [])
+    with chart_renderer(jobs or context.settings.jobs) as render:
+        if any(outcome.status == "added" for outcome in outcomes):  # a page is due, and drift leaves a core idle
+            for name in CHARTS:
+                render(name)
+        with updating_history(context, jobs, scheduler) as history:
+            report = fit(context, None, jobs, scheduler)
+        contents = contents_of(context, history)
+        reasons = _gate_reasons(context, contents, report)
+        if gap := no_evidence(contents):
+            log.info("Drift: %s", gap)
+        export(context, folder / MODELS_FILE)
+        publish(context, history, folder, reasons if gate else [], render)
     return report, reasons
 
 

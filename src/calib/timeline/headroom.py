@@ -8,11 +8,9 @@ from calib.warehouse.columns import REAL, SHAPE_COLUMNS, TEXT, WHOLE, conform
 from calib.warehouse.devices import Catalogue, Device, built_in_catalogue
 from calib.warehouse.dtypes import DTYPES, describe_dtype
 from calib.warehouse.operations import FAMILIES, element_bytes, in_family
-from calib.warehouse.traits import WIDEST_LOAD_BYTES
+from calib.warehouse.traits import OPAQUE_OPS, WIDEST_LOAD_BYTES
 
 SHAPE = ("source_id", "operator", "op", "dtype", *SHAPE_COLUMNS)
-# Their tensors' sizes don't say how much of them they touch, or what they compute.
-OPAQUE_OPS = ("custom", "embedding", "indexing", "triton")
 
 # Assumed, not fitted: what a streaming kernel reaches of the datasheet's bandwidth, and the least that a kernel takes.
 MEMORY_SHARE = 0.8

@@ -30,10 +30,11 @@ from calib.forecast.step.layer_costs import PRIOR_WIDTHS
 from calib.forecast.step.plan_groups import PlanGroup, cost_plans, joined
 from calib.warehouse.columns import REAL, SERIES, TEXT, WHOLE, Schema
 from calib.warehouse.devices import Catalogue
+from calib.warehouse.runs import RUN_OP
 
 col = pl.col
 
-OP, TIMING = "training_step", "run"
+TIMING = "run"
 MAX_FOLDS = 10
 FEWEST_ARCHITECTURES = 3  # on a site with fewer, configurations are left out instead
 LATEST_RUNS = 3  # whose median is the forecast of a configuration that was run
@@ -277,7 +278,7 @@ def _score(held_out: pl.DataFrame, seed: int) -> dict[str, Any]:
     predicted, measured, calls = (shapes[name].to_numpy() for name in ("predicted_step_time_s", "step_time_s", "len"))
     return {
         **held_out.select("device", "cluster", "framework").row(0, named=True),
-        "op": OP,
+        "op": RUN_OP,
         "dtype": "+".join(held_out["precision"].unique().sort()),
         "timing": TIMING,
         "shapes": len(shapes),
