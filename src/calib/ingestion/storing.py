@@ -19,13 +19,11 @@ from calib.warehouse.store import copies, sources
 from calib.warehouse.store.copies import Overlap
 from calib.warehouse.store.database import Connection
 from calib.warehouse.store.sources import StoredSource
-from calib.workers.local import usable_cores
 
 # A visit to the warehouse stores whole sources. It is made when any of these is reached.
 BATCH_FILES = 500
 BATCH_BYTES = 64 << 20
 BATCH_S = 5.0
-EARLY_BATCH_BYTES = 16 << 20  # fewer take less time to store than another visit does
 
 File = TypeVar("File")
 
@@ -70,18 +68,13 @@ class Landing:
 
 
 def batches(files: Sequence[File], answers: Iterable[ReadResult]) -> Iterator[list[tuple[File, ReadResult]]]:
-    """The files with their answers, in lots for one visit each.
-
-    One lot ends as each core starts on its last file, so that little is left to store once the cores fall idle.
-    """
+    """The files with their answers, in lots for one visit each."""
     batch, held_bytes, started = [], 0, time.monotonic()
-    last_round = len(files) - usable_cores()
-    for count, (file, answer) in enumerate(zip(files, answers, strict=True), 1):
+    for file, answer in zip(files, answers, strict=True):
         batch.append((file, answer))
         for rows in answer.source.tables.values() if answer.source else ():
             held_bytes += int(rows.estimated_size()) if isinstance(rows, pl.DataFrame) else BATCH_BYTES
-        enough_bytes = EARLY_BATCH_BYTES if count == last_round else BATCH_BYTES
-        if len(batch) >= BATCH_FILES or held_bytes >= enough_bytes or time.monotonic() - started >= BATCH_S:
+        if len(batch) >= BATCH_FILES or held_bytes >= BATCH_BYTES or time.monotonic() - started >= BATCH_S:
             yield batch
             batch, held_bytes, started = [], 0, time.monotonic()
     if batch:
