@@ -21,6 +21,7 @@ from calib.warehouse.columns import FLAG, REAL, TEXT
 from calib.warehouse.devices import Catalogue
 
 ANSWER_COLUMNS = {**dict.fromkeys(INTERVAL_SIDES, REAL), "extrapolated": FLAG, "basis": TEXT}
+_SIDES = np.array([[float(side)] for side in INTERVAL_SIDES.values()])
 
 Answers = Callable[[SeriesQuery, Shapes], Iterator[Answer]]
 
@@ -104,12 +105,12 @@ class ModelSet:
                 basis[rows] = answer.basis
                 if found := answer.prediction:
                     log_us[rows], log_half_width[rows] = found.log_us, found.log_half_width
-                    outside[rows] = found.extrapolated
+                    outside[rows] = found.octaves_outside
         with np.errstate(over="ignore"):
-            times_us = {name: np.exp(log_us + side * log_half_width) for name, side in INTERVAL_SIDES.items()}
+            times_us = zip(INTERVAL_SIDES, np.exp(log_us + _SIDES * log_half_width).tolist(), strict=True)
         return {
-            **{name: [None if isnan(cell) else cell for cell in cells.tolist()] for name, cells in times_us.items()},
-            "extrapolated": [None if isnan(flag) else flag > 0 for flag in outside.tolist()],
+            **{name: [None if isnan(cell) else cell for cell in cells] for name, cells in times_us},
+            "extrapolated": [None if isnan(octaves) else octaves > 0 for octaves in outside.tolist()],
             "basis": basis.tolist(),
         }
 

@@ -44,9 +44,9 @@ class Posterior:
 
 
 def _tree(places: Array) -> Any:
-    from scipy.spatial import KDTree
+    from scipy.spatial import cKDTree
 
-    return KDTree(places, leafsize=32, balanced_tree=False)
+    return cKDTree(places, leafsize=32, balanced_tree=False)
 
 
 def _categories(points: Points) -> int:
@@ -97,6 +97,8 @@ class Correction:
         """The correction of any shapes."""
         places = self._kernel.place(points, self._categories)
         solve = self._exactly if len(self._places) <= EXACT_SHAPES else self._from_neighbours
+        if len(places) <= CHUNK:
+            return self._posterior([solve(places)])
         chunks = [places[first : first + CHUNK] for first in range(0, len(places), CHUNK)]
         if len(chunks) < THREADED_CHUNKS or solve == self._exactly:
             return self._posterior([solve(chunk) for chunk in chunks])
@@ -115,7 +117,7 @@ class Correction:
         return self._posterior([(interpolated, explained)])
 
     def _posterior(self, chunks: list[tuple[Array, Array]]) -> Posterior:
-        interpolated, explained = (np.concatenate(part) for part in zip(*chunks, strict=True))
+        interpolated, explained = map(np.concatenate, zip(*chunks, strict=True)) if chunks[1:] else chunks[0]
         variance = np.maximum(self._kernel.signal**2 - explained, 0) + self._noise_variance
         return Posterior(interpolated[:, 0], variance, interpolated[:, 1:])
 
@@ -137,16 +139,16 @@ class Correction:
     def _exactly(self, places: Array) -> tuple[Array, Array]:
         covariance = self._covariance(distances(places, self._places))
         weights = covariance @ self._inverse
-        return weights @ self._known, np.einsum("ij,ij->i", weights, covariance)
+        return weights @ self._known, np.vecdot(weights, covariance)
 
     def _from_neighbours(self, places: Array, without: Indices | None = None) -> tuple[Array, Array]:
         distance, nearest = self._index.query(places, NEIGHBOURS + (without is not None), eps=NEIGHBOUR_SLACK)
         if without is not None:
             others = np.argsort(nearest == without[:, None], axis=1, kind="stable")[:, :NEIGHBOURS]
             distance, nearest = (np.take_along_axis(each, others, axis=1) for each in (distance, nearest))
-        around = self._places[nearest] - places[:, None]
-        among, diagonal = self._covariance(distances(around, around)), np.arange(NEIGHBOURS)
-        among[:, diagonal, diagonal] = self._kernel.signal**2 + self._own_variances[nearest]
+        around = self._places.take(nearest, axis=0) - places[:, None]
+        among = self._covariance(distances(around, around))
+        among.reshape(len(places), -1)[:, :: NEIGHBOURS + 1] = self._kernel.signal**2 + self._own_variances[nearest]
         covariance = self._covariance(distance)
         weights = np.linalg.solve(among, covariance[..., None])[..., 0]
-        return (weights[:, None] @ self._known[nearest])[:, 0], np.einsum("ij,ij->i", weights, covariance)
+        return np.vecmat(weights, self._known.take(nearest, axis=0)), np.vecdot(weights, covariance)

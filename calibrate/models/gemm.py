@@ -13,11 +13,12 @@ from calib.calibrate.models.physics import (
     rounded_up,
 )
 
-SMALL_TILE = 64  # the least that a tensor-core kernel computes of m and n
-TILE = 128
-ALIGNMENT = 8  # elements in one vector load
-SERIAL_DEPTH = 4096  # a deeper product is split along k, so one tile's loop stops growing
-PADDING_WEIGHT = 4  # padding is a fraction of an octave; this puts it on the scale of the other features
+# These are floats, which NumPy applies to a short array sooner than it does whole numbers.
+SMALL_TILE = 64.0  # the least that a tensor-core kernel computes of m and n
+TILE = 128.0
+ALIGNMENT = 8.0  # elements in one vector load
+SERIAL_DEPTH = 4096.0  # a deeper product is split along k, so one tile's loop stops growing
+PADDING_WEIGHT = 4.0  # padding is a fraction of an octave; this puts it on the scale of the other features
 
 
 def _padded_megaflops(shape: Columns) -> Array:
@@ -28,7 +29,7 @@ def _padded_megaflops(shape: Columns) -> Array:
 def _gemm_amounts(shape: Columns, sms: int) -> dict[str, Array]:
     input_bytes = shape["batch"] * shape["element_bytes"] * (shape["m"] + shape["n"]) * shape["k"]
     return {
-        "launch": np.ones_like(input_bytes),
+        "launch": np.ones(len(input_bytes)),
         "tile_loop": np.minimum(shape["k"], SERIAL_DEPTH) / SERIAL_DEPTH,
         "multiply": _padded_megaflops(shape),
         "read": kilobytes(input_bytes),

@@ -49,9 +49,8 @@ class Kernel:
 
     def place(self, points: Points, categories: int) -> Array:
         """Coordinates whose Euclidean distance is the kernel's. Category `categories` is any unseen one."""
-        scaled = points.features / self.lengths[:-1]
-        corners = np.eye(categories + 1) / (np.sqrt(2) * self.lengths[-1])
-        return np.hstack([scaled, corners[points.categories]])
+        corners = (points.categories[:, None] == np.arange(categories + 1)) / (2**0.5 * self.lengths[-1])
+        return np.concatenate([points.features / self.lengths[:-1], corners], axis=1)
 
 
 def prior_kernel(features: int) -> Kernel:
@@ -61,9 +60,10 @@ def prior_kernel(features: int) -> Kernel:
 
 def distances(left: Array, right: Array) -> Array:
     """All distances between two sets of coordinates, or between two stacks of such sets."""
-    squares: Array = left @ np.swapaxes(-2 * right, -1, -2)
-    squares += np.vecdot(left, left)[..., :, None]
-    squares += np.vecdot(right, right)[..., None, :]
+    squares: Array = left @ (-2 * right).mT
+    lengths = np.vecdot(left, left)
+    squares += lengths[..., :, None]
+    squares += (lengths if right is left else np.vecdot(right, right))[..., None, :]
     return np.sqrt(np.abs(squares, out=squares), out=squares)
 
 

@@ -14,8 +14,7 @@ from calib.warehouse.shapes import Family
 
 BASE_SHAPES = 3000  # a base has about ten parameters, so more shapes add nothing
 BASE_FEATURES = ("balance", "size")
-BALANCE_OCTAVES = (-4, 4)
-SIZE_OCTAVES = (-4, 6)
+LEAST_OCTAVES, MOST_OCTAVES = -4, np.array([4, 6])  # of each of those
 UNSURE_RATE_PRIOR_WEIGHT = 0.5
 # Shapes that are nearly all overhead say nothing of a rate, and their scatter must not be taken for it.
 REVEALING_SHARE, UNMEASURED_RATE_PRIOR_WEIGHT = 0.5, 5.0
@@ -43,12 +42,12 @@ def _codes(design: Design) -> dict[str, int]:
 
 def _points(design: Design, base: BaseValue, codes: dict[str, int]) -> Points:
     """The shapes' own features, and where the base puts them between compute, memory and overhead."""
-    balance = np.log2(base.compute_us / base.memory_us).clip(*BALANCE_OCTAVES)
-    size = np.log2((base.compute_us + base.memory_us) / base.overhead_us).clip(*SIZE_OCTAVES)
+    ratios = base.compute_us / base.memory_us, (base.compute_us + base.memory_us) / base.overhead_us
+    octaves = np.minimum(np.maximum(np.log2(ratios).T, LEAST_OCTAVES), MOST_OCTAVES)
     categories = np.zeros(len(design), dtype=np.intp)
     if design.physics.category:
         categories[:] = [codes.get(name, len(codes)) for name in design.categories]
-    return Points(np.column_stack([design.features, balance, size]), categories)
+    return Points(np.concatenate([design.features, octaves], axis=1), categories)
 
 
 def _without_contradicted_link(datasheet: Rates, design: Design, log_us: Array) -> Rates:
@@ -121,5 +120,5 @@ class Regression:
     def _combine(self, base_log_us: Array, slopes: Array, posterior: Posterior) -> tuple[Array, Array]:
         # A wrong coefficient matters only as far as the measured shapes nearby don't share its effect.
         unshared = slopes - posterior.slopes
-        base_variance = np.einsum("ij,ij->i", unshared @ self._learned.covariance, unshared)
+        base_variance = np.vecdot(unshared @ self._learned.covariance, unshared)
         return base_log_us + posterior.mean, np.sqrt(posterior.variance + base_variance)

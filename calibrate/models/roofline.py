@@ -1,5 +1,6 @@
 """The physical base: its value, its slopes and its robust fit."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,20 +39,22 @@ def part_membership(physics: Physics) -> Array:
 
 def evaluate(parameters: Array, terms_us: Array, membership: Array) -> BaseValue:
     """The base and its exact derivatives."""
-    sharpness = 1 + np.exp(np.clip(parameters[-1], *LOG_SHARPNESS_RANGE))
+    least, most = LOG_SHARPNESS_RANGE
+    sharpness = 1 + math.exp(min(max(parameters[-1], least), most))
     scaled_us = terms_us * np.exp(parameters[:-1])
     parts_us = membership.T @ scaled_us.T + TINY_US
     log_parts = np.log(parts_us[1:])
-    log_busy = np.logaddexp(*(sharpness * log_parts)) / sharpness
-    shares = np.exp(sharpness * (log_parts - log_busy))
+    powers = sharpness * log_parts
+    log_sum = np.logaddexp(powers[0], powers[1])
+    log_busy, shares = log_sum / sharpness, np.exp(powers - log_sum)
     busy_us = np.exp(log_busy)
     total_us = parts_us[0] + busy_us
 
-    by_part = np.ones_like(parts_us)
+    by_part = np.ones(parts_us.shape)
     by_part[1:] = shares * busy_us / parts_us[1:]
     slopes = np.empty((len(total_us), len(parameters)))
     slopes[:, :-1] = scaled_us * (membership @ by_part).T
-    slopes[:, -1] = busy_us * ((shares * log_parts).sum(axis=0) - log_busy) * (sharpness - 1) / sharpness
+    slopes[:, -1] = busy_us * (np.vecdot(shares, log_parts, axis=0) - log_busy) * (1 - 1 / sharpness)
     return BaseValue(np.log(total_us), slopes / total_us[:, None], parts_us[0], parts_us[1], parts_us[2], busy_us)
 
 

@@ -60,10 +60,10 @@ class Shapes:
 
     def with_default(self, name: str) -> Array:
         """A dimension, with what its empty cells stand for."""
-        values, default = self[name], DIMENSIONS[name].default
-        if default is None:
-            return values
-        return np.where(np.isnan(values), self[default] if isinstance(default, str) else default, values)
+        if (default := DIMENSIONS[name].default) is None:
+            return self[name]
+        usual = self[default] if isinstance(default, str) else np.full(self.count, float(default))
+        return np.where(np.isnan(self[name]), usual, self[name]) if name in self.columns else usual
 
     def rows(self, names: Sequence[str]) -> Iterator[Key]:
         """Each shape's cells, equal to those of a frame's row."""

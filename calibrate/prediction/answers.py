@@ -41,6 +41,17 @@ class Answer:
     basis: str
 
 
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    """The series that a request may draw on, whatever its shapes."""
+
+    with_repeats: list[FittedSeries]
+    true_costs: list[FittedSeries]
+    nearest: list[FittedSeries]  # of those
+    from_jobs: list[FittedSeries]  # if it names a timing that jobs have measured: the nearest of theirs
+    others: list[FittedSeries]  # and then the nearest of the rest
+
+
 class Answerer:
     """Chooses the series that answer for each shape."""
 
@@ -49,18 +60,19 @@ class Answerer:
         self._by_device: dict[str, list[FittedSeries]] = {}
         for each in series:
             self._by_device.setdefault(each.device, []).append(each)
+        self._plans: dict[SeriesQuery, _Plan] = {}  # a simulator asks the same of many shapes, one at a time
 
     def answer(self, request: SeriesQuery, shapes: Shapes) -> Iterator[Answer]:
         """Every row, once."""
-        left = np.arange(len(shapes))
-        for series in self._with_repeats(request):
+        left, plan = np.arange(len(shapes)), self._plans.get(request) or self._plan(request)
+        for series in plan.with_repeats:
             traced = series.model.has_measured(shapes.take(left))
             if len(rows := left[traced]):
                 basis = f"{describe_choice(request, series)}; from the call's own repeats"
                 yield Answer(rows, series.model.predict(shapes.take(rows)), basis)
             if not len(left := left[~traced]):
                 return
-        yield from self._from_models(request, shapes, left)
+        yield from self._from_models(request, plan, shapes, left)
 
     def from_benchmarks(self, request: SeriesQuery, shapes: Shapes) -> Iterator[Answer]:
         """Every row, from nothing but the device's benchmarks of the operation."""
@@ -74,6 +86,14 @@ class Answerer:
     def own(self, request: SeriesQuery, *, true_costs: bool) -> list[FittedSeries]:
         """The device's series that may answer, in order of preference."""
         return _candidates(request, self._on_device(request, true_costs=true_costs))
+
+    def _plan(self, request: SeriesQuery) -> _Plan:
+        pool = self._on_device(request, true_costs=True)
+        own = [each for each in pool if request.timing and each.op == request.op and each.is_from_jobs]
+        from_jobs = _candidates(request, own)
+        others = _candidates(request, [each for each in pool if not each.is_from_jobs]) if from_jobs else []
+        self._plans[request] = _Plan(self._with_repeats(request), pool, _candidates(request, pool), from_jobs, others)
+        return self._plans[request]
 
     def _on_device(self, request: SeriesQuery, *, true_costs: bool) -> list[FittedSeries]:
         here = self._by_device.get(request.device, [])
@@ -92,18 +112,15 @@ class Answerer:
         labels = (request.cluster, request.framework)
         return sorted(found, key=lambda series: ((series.cluster, series.framework) != labels, -series.shapes))
 
-    def _from_models(self, request: SeriesQuery, shapes: Shapes, rows: Indices) -> Iterator[Answer]:
+    def _from_models(self, request: SeriesQuery, plan: _Plan, shapes: Shapes, rows: Indices) -> Iterator[Answer]:
         """From the device's true costs; else from other devices' true costs; else from its inexact times."""
-        pool = self._on_device(request, true_costs=True)
-        own = [each for each in pool if request.timing and each.op == request.op and each.is_from_jobs]
-        from_jobs = _candidates(request, own)
-        others = _candidates(request, [each for each in pool if not each.is_from_jobs]) if from_jobs else []
+        pool, from_jobs, others = plan.true_costs, plan.from_jobs, plan.others
         if request.is_from_a_job and from_jobs and others:
             near = nearer_to_jobs(shapes.take(rows), from_jobs[0], others[0])
             yield from self._from_candidates(request, from_jobs, shapes, rows[near])
             yield from self._from_candidates(request, others, shapes, rows[~near])
             return
-        candidates = others if others and request.timing == "benchmark" else _candidates(request, pool)
+        candidates = others if others and request.timing == "benchmark" else plan.nearest
         # If another place has measured this on the device, the label is more likely mistyped than new.
         if not (candidates or self.own(SeriesQuery(request.op, request.dtype, request.device), true_costs=True)):
             candidates = other_streams(request, pool)

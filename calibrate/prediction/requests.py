@@ -126,7 +126,10 @@ def _numbers(column: Cells) -> Array:
 
 
 def _faults(op: str, shape: dict[str, Array]) -> Iterator[tuple[Flags, str]]:
-    for name, values in shape.items():
+    cells = np.array(list(shape.values()))
+    for (name, values), is_count in zip(shape.items(), _is_count(cells).all(axis=1).tolist(), strict=True):
+        if is_count and not DIMENSIONS[name].is_flag:
+            continue
         empty = np.isnan(values)
         if not DIMENSIONS[name].optional:
             yield empty, UNKNOWN_NODES if name == "nodes" else f"{op} needs {name}"
