@@ -45,9 +45,9 @@ class Packer:
     def __len__(self) -> int:
         return self._packed.events
 
-    def add(self, batch: list[Event]) -> None:
+    def add(self, batch: list[object]) -> None:
         """Take a batch's complete events. Every line here runs once per event, so each is a tight loop."""
-        events = [event for event in batch if event.ph == "X"]
+        events = [event for event in batch if type(event) is Event]
         if not events:
             return
         label_ids, signature_ids, columns = self._label_ids, self._signature_ids, self._packed.columns

@@ -2,6 +2,8 @@
 
 import re
 from contextlib import suppress
+from functools import reduce
+from operator import or_
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,6 +16,7 @@ BETWEEN_EVENTS = re.compile(rb'\}\s*+,\s*+(?=\{\s*+"(?:ph|name|cat|args|ts|dur|p
 
 ABSENT = Raw()
 UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_OTHER_PHASES = "sftMiICBEbneSTpFPNODVvRc()"
 _MAX_DIGITS = len(str(2**63))
 
 Record = TypeVar("Record", bound=msgspec.Struct)
@@ -50,10 +53,9 @@ class Args(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
         return bool(self.dims or self.early_dims)
 
 
-class Event(msgspec.Struct, gc=False):
-    """One entry of `traceEvents`. `ts` stays text, because a float can't hold its digits."""
+class Event(msgspec.Struct, gc=False, tag_field="ph", tag="X"):
+    """A complete event of `traceEvents`. `ts` stays text, because a float can't hold its digits."""
 
-    ph: str = ""
     cat: str = ""
     name: str = ""
     pid: int | str = ""
@@ -63,10 +65,28 @@ class Event(msgspec.Struct, gc=False):
     args: Args = Args()
 
 
-decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
-decode_event = msgspec.json.Decoder(Event, strict=False).decode
+class _Phase(msgspec.Struct):
+    ph: Any = None
+
+
+# A third of a trace's entries are flows. The decoder passes over them, as it does the format's other phases.
+_Entry: Any = reduce(
+    or_, (msgspec.defstruct("Other", (), tag_field="ph", tag=phase, gc=False) for phase in _OTHER_PHASES), Event
+)
+decode_entries = msgspec.json.Decoder(list[_Entry], strict=False).decode
+_decode_entry = msgspec.json.Decoder(_Entry, strict=False).decode
 decode_args = msgspec.json.Decoder(Args).decode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def decode_entry(text: bytes) -> object:
+    """An `Event`, or something else for an entry of any other phase, or of none."""
+    try:
+        return _decode_entry(text)
+    except msgspec.ValidationError:
+        if msgspec.json.decode(text, type=_Phase).ph == "X":
+            raise
+        return None
 
 
 def salvage(text: bytes | Raw, record: type[Record]) -> Record:
