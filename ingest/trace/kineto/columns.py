@@ -8,6 +8,7 @@ import polars as pl
 
 from calib.ingest.spool import SpillStore, Spool
 from calib.ingest.trace.kineto.packing import NO_SIGNATURE, TOO_LARGE, Packed, Packer, numbering
+from calib.ingest.trace.kineto.schema import Event
 from calib.ingest.trace.timeline import LABEL_COLUMNS, NS_PER_US, Role, Timeline
 
 BATCH_EVENTS = 1 << 17
@@ -41,7 +42,7 @@ class TimelineBuilder:
         self._spans: dict[Role, Spool] = {role: Spool(spill) for role in Role if role is not Role.OTHER}
         self._timeless = 0
 
-    def add(self, batch: list[object] | Packed) -> None:
+    def add(self, batch: list[Event] | Packed) -> None:
         """Take the next events."""
         if isinstance(batch, Packed):
             if len(self._packer):

@@ -45,9 +45,8 @@ class Packer:
     def __len__(self) -> int:
         return self._packed.events
 
-    def add(self, batch: list[object]) -> None:
-        """Take a batch's complete events. Every line here runs once per event, so each is a tight loop."""
-        events = [event for event in batch if type(event) is Event]
+    def add(self, events: list[Event]) -> None:
+        """Take a batch. Every line here runs once per event, so each is a tight loop."""
         if not events:
             return
         label_ids, signature_ids, columns = self._label_ids, self._signature_ids, self._packed.columns

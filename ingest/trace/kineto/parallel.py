@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from calib.ingest.trace.kineto.packing import Packed, Packer
-from calib.ingest.trace.kineto.schema import BETWEEN_EVENTS, CHUNK_BYTES, UNDECODABLE, decode_entries
+from calib.ingest.trace.kineto.schema import BETWEEN_EVENTS, CHUNK_BYTES, UNDECODABLE, decode_events
 from calib.workers.local import LocalPool
 from calib.workers.pool import WorkerDiedError
 
@@ -70,7 +70,7 @@ def _pack_piece(path: Path) -> Packed | None:
         while start < len(text):
             cut = BETWEEN_EVENTS.search(text, start + CHUNK_BYTES)
             stop, after = (cut.start(), cut.end()) if cut else (text.rfind(b"}"), len(text))
-            packer.add(decode_entries(b"[%b]" % text[start : stop + 1]))
+            packer.add(decode_events(b"[%b]" % text[start : stop + 1]))
             start = after
         return packer.packed()
     return None

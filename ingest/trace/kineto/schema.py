@@ -73,20 +73,26 @@ class _Phase(msgspec.Struct):
 _Entry: Any = reduce(
     or_, (msgspec.defstruct("Other", (), tag_field="ph", tag=phase, gc=False) for phase in _OTHER_PHASES), Event
 )
-decode_entries = msgspec.json.Decoder(list[_Entry], strict=False).decode
+_decode_entries = msgspec.json.Decoder(list[_Entry], strict=False).decode
 _decode_entry = msgspec.json.Decoder(_Entry, strict=False).decode
 decode_args = msgspec.json.Decoder(Args).decode
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def decode_entry(text: bytes) -> object:
-    """An `Event`, or something else for an entry of any other phase, or of none."""
+def decode_events(text: bytes) -> list[Event]:
+    """The complete events in a list of entries, each of a known phase."""
+    return [entry for entry in _decode_entries(text) if type(entry) is Event]
+
+
+def decode_event(text: bytes) -> Event | None:
+    """One entry; None if it has any other phase, or none."""
     try:
-        return _decode_entry(text)
+        entry = _decode_entry(text)
     except msgspec.ValidationError:
         if msgspec.json.decode(text, type=_Phase).ph == "X":
             raise
         return None
+    return entry if type(entry) is Event else None
 
 
 def salvage(text: bytes | Raw, record: type[Record]) -> Record:

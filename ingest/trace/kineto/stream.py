@@ -14,8 +14,8 @@ from calib.ingest.trace.kineto.schema import (
     BETWEEN_EVENTS,
     UNDECODABLE,
     Event,
-    decode_entry,
-    decode_entries,
+    decode_event,
+    decode_events,
     loaded,
     salvage,
 )
@@ -36,7 +36,7 @@ Shortcut = Callable[[Iterator[bytes]], Generator[Packed, None, tuple[int, Iterat
 
 
 class TraceStream:
-    """Yields a trace's events in batches. After the last, `envelope` has the other top-level values."""
+    """Yields a trace's complete events in batches. After the last, `envelope` has the other top-level values."""
 
     def __init__(self, chunks: Iterator[bytes], shortcut: Shortcut | None = None, shortcut_at: int = 0) -> None:
         self.envelope: dict[str, Any] = {}
@@ -50,7 +50,7 @@ class TraceStream:
         self._offset = 0  # of `_text` in the file
         self._final = False
 
-    def batches(self) -> Generator[list[object] | Packed]:
+    def batches(self) -> Generator[list[Event] | Packed]:
         """Read the file to its end."""
         self._expect(b"{")
         while self._next_item(b"}"):
@@ -62,7 +62,7 @@ class TraceStream:
         if self._peek():
             raise self._damaged(self._position, "more text follows the end of the trace")
 
-    def _events(self) -> Iterator[list[object] | Packed]:
+    def _events(self) -> Iterator[list[Event] | Packed]:
         if self.has_events:
             raise self._damaged(self._position, f"a second {EVENTS_KEY} list begins")
         self.has_events = True
@@ -77,21 +77,22 @@ class TraceStream:
                 continue
             if len(self._text) - self._position < _TAIL_BYTES:
                 self._read_more()
-            yield self._many_events() or self._events_one_by_one()
+            events = self._many_events()
+            yield self._events_one_by_one() if events is None else events
 
-    def _many_events(self) -> list[object]:
+    def _many_events(self) -> list[Event] | None:
         """The fast path: every whole event at hand, in one call of the decoder."""
         for start in (len(self._text) - _TAIL_BYTES, self._position):
             if cuts := list(BETWEEN_EVENTS.finditer(self._text, max(start, self._position))):
                 with suppress(*UNDECODABLE):
                     piece = memoryview(self._text)[self._position : cuts[-1].start() + 1]
-                    events = decode_entries(b"".join((b"[", piece, b"]")))
+                    events = decode_events(b"".join((b"[", piece, b"]")))
                     self._position = cuts[-1].start() + 1
                     return events
                 break
-        return []
+        return None
 
-    def _events_one_by_one(self) -> list[object]:
+    def _events_one_by_one(self) -> list[Event]:
         """The slow path, up to the end of the list or of the text at hand."""
         events, stop = [self._one_event()], self._offset + len(self._text) - _TAIL_BYTES
         while self._offset + self._position < stop and self._peek() == b",":
@@ -99,12 +100,12 @@ class TraceStream:
             if self._peek() != b"{":
                 break
             events.append(self._one_event())
-        return events
+        return [event for event in events if event is not None]
 
-    def _one_event(self) -> object:
+    def _one_event(self) -> Event | None:
         if cut := BETWEEN_EVENTS.search(self._text, self._position, self._position + _TAIL_BYTES):
             with suppress(*UNDECODABLE):
-                event = decode_entry(self._text[self._position : cut.start() + 1])
+                event = decode_event(self._text[self._position : cut.start() + 1])
                 self._position = cut.start() + 1
                 return event
         if self._peek() != b"{":
@@ -190,15 +191,15 @@ class TraceStream:
         )
 
 
-def _mended_event(mender: Mender) -> object:
+def _mended_event(mender: Mender) -> Event | None:
     start = mender.position
     mended = mender.value()
     with suppress(*UNDECODABLE):  # the fast path takes this event as it stands, so no repair is counted
-        event = decode_entry(mender.text[start : mender.position])
+        event = decode_event(mender.text[start : mender.position])
         mender.faults.clear()
         return event
     try:
-        return decode_entry(mended)
+        return decode_event(mended)
     except msgspec.ValidationError:
         mender.faults.add("a value of the wrong type")
         return salvage(mended, Event)

@@ -232,3 +232,13 @@ def test_a_base_time_written_as_text_is_added(tmp_path):
     trace = one_gemm()
     trace.envelope["baseTimeNanoseconds"] = "1767225600000000001"
     assert set(trace.read(tmp_path).tables["event_labels"]["base_ns"]) == {1767225600000000001}
+
+
+@pytest.mark.parametrize("size", [16, 1 << 20])
+@pytest.mark.parametrize("sort_keys", [False, True])
+@pytest.mark.parametrize("other", [{"ph": "f"}, {"ph": "M", "pid": [1]}, {"ph": "new"}, {"ph": 7}, {}])
+def test_only_complete_events_are_read_wherever_their_phase_stands(size, sort_keys, other):
+    complete = [{"ph": "X", "name": f"k{index}", "ts": index, "dur": 2} for index in range(3)]
+    entries = [entry for event in complete for entry in (other | {"name": "other", "ts": 9}, event)]
+    events, _, repairs = parse(json.dumps({"traceEvents": entries}, sort_keys=sort_keys).encode(), size)
+    assert (events, repairs) == ([("k0", b"0", 2), ("k1", b"1", 2), ("k2", b"2", 2)], {})
