@@ -66,12 +66,13 @@ def compare(shapes: pl.DataFrame, catalogue: Catalogue, *, baseline: str | None 
     `shapes` has one row per series and shape. The older device is the baseline, unless one is named.
     """
     # A collective seen from one rank includes its wait for the others, and an unnamed device could be anything.
-    comparable = shapes.filter(pl.col("timing") != "upper_bound", ~pl.col("device").str.starts_with(UNNAMED_PREFIX))
+    comparable = shapes.lazy().filter(
+        pl.col("timing") != "upper_bound", ~pl.col("device").str.starts_with(UNNAMED_PREFIX)
+    )
+    sized = comparable.select(*SERIES, *SHAPE_KEY, "time_us", work(), flops(), memory_bytes(), link_bytes())
     rows = [
         {"op": op, "dtype": dtype, "timing": timing, **row}
-        for (op, dtype, timing), group in comparable.select(*SERIES, *SHAPE_KEY, "time_us").group_by(
-            "op", "dtype", "timing"
-        )
+        for (op, dtype, timing), group in sized.collect().group_by("op", "dtype", "timing")
         for before, after in _pairs(_sides(group, op, dtype, catalogue), baseline)
         for row in _by_size(before, after, seed)
     ]
@@ -83,14 +84,10 @@ def _sides(group: pl.DataFrame, op: str, dtype: str | None, catalogue: Catalogue
     if group.select("device", "cluster").n_unique() == 1:
         return []
     family = FAMILIES[op]
-    numbered = (
-        group.lazy()
-        .select(
-            *("device", "cluster", "framework", "nodes", "time_us", work(), flops(), memory_bytes(), link_bytes()),
-            shape_id=pl.struct(SHAPES[family]).rank("dense"),
-            family_id=pl.struct(_FAMILY_COLUMNS.get(family, SHAPES[family])).rank("dense"),
-        )
-        .collect()
+    numbered = group.select(
+        *("device", "cluster", "framework", "nodes", "time_us", "work", "flops", "memory_bytes", "link_bytes"),
+        shape_id=pl.struct(SHAPES[family]).rank("dense"),
+        family_id=pl.struct(_FAMILY_COLUMNS.get(family, SHAPES[family])).rank("dense"),
     )
     sides = []
     for (name, cluster, framework), rows in numbered.partition_by(

@@ -14,6 +14,7 @@ from bokeh.core.property.vectorization import value
 from bokeh.document import Document
 from bokeh.models import CustomJSTicker, HoverTool, NoOverlap
 from bokeh.models.renderers.glyph_renderer import GlyphRenderer
+from holoviews.core.data import disable_pipeline
 
 from calib.dashboards.charts import LISTED, WEEKS, Chart, Layer, X, Y
 from calib.dashboards.looks import NOBODY, Looks
@@ -46,10 +47,14 @@ def plot(chart: Chart, sheets: Mapping[str, pl.DataFrame], looks: Looks, title: 
 
 def template(chart: Chart) -> dict[str, Any]:
     """The chart as a Bokeh document whose renderers are named `layer-0` and so on, for the page's script to fill."""
-    elements = [_element(layer, _stand_in(chart, layer), NOBODY, "") for layer in chart.layers]
-    figure = hv.render(
-        _overlay(chart, elements, ["a"], title="", show_legend=False, default_tools=_TOOLS), backend="bokeh"
-    )
+    with disable_pipeline():  # nothing replays how a stand-in was made
+        # The script sets the ranges, so one layer is enough to give a log axis a valid start.
+        elements = [
+            _element(layer, _stand_in(chart, layer), NOBODY, "", apply_ranges=layer is chart.leading)
+            for layer in chart.layers
+        ]
+        overlay = _overlay(chart, elements, ["a"], title="", show_legend=False, default_tools=_TOOLS)
+        figure = hv.render(overlay, backend="bokeh")
     figure.update(sizing_mode="stretch_both", height=None, toolbar_location="right")
     drawn: list[Any] = [renderer for renderer in figure.renderers if isinstance(renderer, GlyphRenderer)]
     for index, (layer, renderer) in enumerate(zip(chart.layers, drawn, strict=True)):
@@ -98,7 +103,7 @@ def _elements(layer: Layer, rows: pl.DataFrame, looks: Looks) -> Iterator[Any]:
         yield _element(layer, its_rows, looks.get(device, NOBODY), device or "no device")
 
 
-def _element(layer: Layer, rows: pl.DataFrame, look: Mapping[str, str], label: str) -> Any:
+def _element(layer: Layer, rows: pl.DataFrame, look: Mapping[str, str], label: str, **options: Any) -> Any:
     kind = getattr(hv, layer.element)
     data = rows.select(layer.slots).to_dicts() if layer.element in LISTED else rows.to_dict(as_series=False)
     element = kind(data, list(layer.slots), layer.fields, label=plain_text(label))
@@ -112,7 +117,7 @@ def _element(layer: Layer, rows: pl.DataFrame, look: Mapping[str, str], label: s
         # Tooltips given as pairs are written as text; a template would be HTML.
         tooltips = [(name, f"@{{{column}}}{form and f'{{{form}}}'}") for name, (column, form) in layer.hover.items()]
         style["tools"] = [HoverTool(tooltips=tooltips, limit=1, visible=False)]
-    return element.opts(**(style | dict(layer.style)), backend="bokeh")
+    return element.opts(**(style | dict(layer.style)), **options, backend="bokeh")
 
 
 def _log_ticker(base: int) -> CustomJSTicker:

@@ -1,8 +1,8 @@
 """The dashboard: one HTML file that holds its data, its plots and its scripts."""
 
 import base64
-import gzip
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache
 from typing import Any
@@ -34,8 +34,10 @@ _SWATCHES = {
 # Their CSV has the digits of a command's.
 _EXACT_SHEETS = ("accuracy", "parameters", "speedups", "transfers", "run_groups", "steps", "operators", "diffs")
 SIGNIFICANT_DIGITS = 5
-COMPRESSION_LEVEL = 6
+COMPRESSION_LEVEL, GZIP_WINDOW = 6, 16 + zlib.MAX_WBITS
 MOST_OF_A_KIND = 3  # sentences: more would push the grid off the first screen
+
+_encode = msgspec.json.Encoder(enc_hook=np.generic.item).encode  # Bokeh's documents hold NumPy values
 
 
 def as_html(
@@ -69,10 +71,8 @@ def as_html(
         "worst_shapes": WORST_SHAPES,
         "folder": common_folder(contents),
         "edition": edition,
-        "templates": {name: wait() for name, wait in rendered.items()},
     }
-    # The hook is for the NumPy values in the documents that Bokeh writes.
-    packed = gzip.compress(msgspec.json.encode(payload, enc_hook=np.generic.item), COMPRESSION_LEVEL, mtime=0)
+    packed = _gzipped(payload, rendered)
     scripts = [asset(f"{name}.js", folder) for folder, names in _SCRIPTS.items() for name in names]
     return fill(
         "page.html",
@@ -81,6 +81,14 @@ def as_html(
         script=Markup("\n".join([*scripts, asset("app.js")])),
         colophon=colophon(contents),
     )
+
+
+def _gzipped(payload: dict[str, Any], rendered: dict[str, Callable[[], Any]]) -> bytes:
+    """The payload's JSON, with the charts' `templates` last, so that all else is compressed while they are rendered."""
+    stream = zlib.compressobj(COMPRESSION_LEVEL, wbits=GZIP_WINDOW)
+    head = stream.compress(_encode(payload).removesuffix(b"}"))
+    templates = _encode({name: wait() for name, wait in rendered.items()})
+    return head + stream.compress(b',"templates":%b}' % templates) + stream.flush()
 
 
 def _rounded(sheet: pl.DataFrame) -> pl.DataFrame:

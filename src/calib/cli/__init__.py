@@ -80,11 +80,14 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def calib(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the release and exit.")
     ] = False,
 ) -> None:
     """Cost models for LLM training that say how wrong they are. Start with `calib ingest traces/`."""
+    if context.invoked_subcommand != "measure":  # calib's matrices are small, and idle BLAS threads spin
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def main() -> None:
