@@ -51,7 +51,7 @@ class Group:
 def group_shapes(
     training: pl.DataFrame, calls: pl.DataFrame, catalogue: Catalogue, *, seed: int, calib_version: str
 ) -> list[Group]:
-    """Split a frame of one row per series and shape. `calls` has each job's calls of those that are `traced`."""
+    """Split a frame of one row per series and shape, in order. `calls` has each job's calls of the `traced` ones."""
 
     def group(shapes: pl.DataFrame, its_calls: pl.DataFrame | None = None) -> Group:
         devices = {name: _datasheet(catalogue.resolve(name)) for name in shapes["device"].unique().sort()}
@@ -61,7 +61,7 @@ def group_shapes(
 
     rounded = pl.col(pl.Float64).round_sig_figs(TIME_DIGITS)
     pooled = pl.col("traced") & pl.col("timing").is_in(POOLED_TIMINGS) & ~in_family("collective")
-    shapes = training.select(*SERIES, *SHAPE_KEY, *MEASURED, "traced").with_columns(rounded).sort(*SERIES, *SHAPE_KEY)
+    shapes = training.select(*SERIES, *SHAPE_KEY, *MEASURED, "traced").with_columns(rounded)
     shared = pl.when(in_family("collective")).then(pl.lit("collective")).otherwise("op")
     families = shapes.filter(~pooled).with_columns(shared=shared).partition_by("shared", *SERIES[1:])
     groups = [group(part.drop("shared")) for related in families for part in _separated(related)]

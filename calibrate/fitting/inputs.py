@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from calib.calibrate.drift.periods import Series
 from calib.warehouse.columns import SERIES, SHAPE_KEY
 from calib.warehouse.operations import in_family
 from calib.warehouse.plausible import PLAUSIBLE_TIME_US
@@ -14,6 +15,16 @@ SHAPE = (*SERIES, *SHAPE_KEY)
 
 _IMPLAUSIBLE = ~pl.col("time_us").is_between(*PLAUSIBLE_TIME_US).fill_null(False)
 _UNKNOWN_NODES = in_family("collective") & pl.col("nodes").is_null()
+
+
+def in_order(shapes: pl.DataFrame) -> pl.DataFrame:
+    """Sorted by SHAPE. A series at a time is quicker, since each fills only a few of the columns."""
+    parts = shapes.partition_by(SERIES, as_dict=True)
+    ordered = [shapes.clear()]
+    for series in sorted(parts, key=lambda labels: Series(*labels).order):
+        part = parts.pop(series)
+        ordered.append(part.sort([name for name in SHAPE_KEY if part[name].count()] or "op"))
+    return pl.concat(ordered, rechunk=True)
 
 
 def usable_shapes(shapes: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:

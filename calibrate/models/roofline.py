@@ -54,7 +54,7 @@ def evaluate(parameters: Array, terms_us: Array, membership: Array) -> BaseValue
     by_part[1:] = shares * busy_us / parts_us[1:]
     slopes = np.empty((len(total_us), len(parameters)))
     slopes[:, :-1] = scaled_us * (membership @ by_part).T
-    slopes[:, -1] = busy_us * (np.vecdot(shares, log_parts, axis=0) - log_busy) * (1 - 1 / sharpness)
+    slopes[:, -1] = busy_us * ((shares * log_parts).sum(axis=0) - log_busy) * (1 - 1 / sharpness)
     return BaseValue(np.log(total_us), slopes / total_us[:, None], parts_us[0], parts_us[1], parts_us[2], busy_us)
 
 

@@ -126,9 +126,9 @@ def _numbers(column: Cells) -> Array:
 
 
 def _faults(op: str, shape: dict[str, Array]) -> Iterator[tuple[Flags, str]]:
-    cells = np.array(list(shape.values()))
-    for (name, values), is_count in zip(shape.items(), _is_count(cells).all(axis=1).tolist(), strict=True):
-        if is_count and not DIMENSIONS[name].is_flag:
+    all_counts = np.asarray(_is_count(np.array(list(shape.values()))).all(axis=1))
+    for (name, values), are_counts in zip(shape.items(), all_counts.tolist(), strict=True):
+        if are_counts and not DIMENSIONS[name].is_flag:
             continue
         empty = np.isnan(values)
         if not DIMENSIONS[name].optional:

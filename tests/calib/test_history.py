@@ -128,3 +128,14 @@ def test_the_fit_follows_the_margin_of_the_settings(tmp_path):
     assert training_shapes(Context.at(job.path))["time_us"].sum() == pytest.approx(1.1 * total_us)
     (tmp_path / "calib.toml").write_text("margin = 20")
     assert training_shapes(Context.at(job.path))["time_us"].sum() == pytest.approx(total_us)
+
+
+def test_a_fit_uses_a_judged_history_only_while_the_warehouse_is_unchanged(tmp_path, weeks, spy):
+    job, context = Job(tmp_path / "calib.duckdb").run(*weeks[:4]), Context.at(tmp_path / "calib.duckdb")
+    judged = judged_history(context)
+    before, frames = judged.shapes, spy(module, "training_frame")
+    assert training_shapes(context, judged)["calls"].sum() == before["calls"].sum()
+    assert not frames
+    job.run(weeks[4])
+    assert_frame_equal(training_shapes(context, judged), training_shapes(context))
+    assert training_shapes(context, judged)["calls"].sum() > before["calls"].sum()

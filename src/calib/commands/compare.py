@@ -2,7 +2,6 @@
 
 import polars as pl
 
-from calib.calibrate.drift.state import training_frame
 from calib.calibrate.generations import compare as speedups
 from calib.commands.context import Context
 from calib.commands.history import History
@@ -33,7 +32,7 @@ def compare(
 
 def measured_shapes(history: History) -> pl.DataFrame:
     """Each series' shapes that were measured since its last change."""
-    return training_frame(history.states()).filter(~pl.col("rescaled"))
+    return history.shapes.filter(~pl.col("rescaled"))
 
 
 def _measured_device(context: Context, spelling: str, shapes: pl.DataFrame) -> str:

@@ -17,6 +17,7 @@ from calib.calibrate.prediction.document import decode_model, encode_model
 from calib.commands.calibration import accuracy
 from calib.commands.context import Context
 from calib.commands.fit_inputs import fit_inputs
+from calib.commands.history import History
 from calib.commands.status import digest_inputs
 from calib.forecast.correction import learn_corrections
 from calib.version import __version__
@@ -35,15 +36,17 @@ NOTHING_USABLE = (
 log = logging.getLogger("calib")
 
 
-def fit(context: Context, seed: int | None, jobs: int | None, scheduler: str | None) -> pl.DataFrame:
+def fit(
+    context: Context, seed: int | None, jobs: int | None, scheduler: str | None, judged: History | None = None
+) -> pl.DataFrame:
     """Refit the series that have changed, store a calibration and return its report."""
-    calibration = _calibrate(context.with_settings(seed=context.seed(seed)), jobs, scheduler)
+    calibration = _calibrate(context.with_settings(seed=context.seed(seed)), jobs, scheduler, judged)
     for warning in calibration.warnings:
         log.warning("%s", warning)
     return accuracy(context, calibration.calibration_id)
 
 
-def _calibrate(context: Context, jobs: int | None, scheduler: str | None) -> Calibration:
+def _calibrate(context: Context, jobs: int | None, scheduler: str | None, judged: History | None) -> Calibration:
     """Bring the latest calibration up to date. The warehouse is free while models are fitted."""
     database, settings = context.database, context.settings
     # The inputs are noted first: if a source lands meanwhile, the next fit sees a difference and runs again.
@@ -57,7 +60,7 @@ def _calibrate(context: Context, jobs: int | None, scheduler: str | None) -> Cal
         return _unchanged(latest)
 
     catalogue, seed = context.catalogue, settings.seed
-    shapes, calls, warnings = fit_inputs(context)
+    shapes, calls, warnings = fit_inputs(context, judged)
     groups = group_shapes(shapes, calls, catalogue, seed=seed, calib_version=__version__)
     with database.reading() as connection:
         stored = calibrations.model_documents(connection, [group.digest for group in groups])

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date
+from functools import cached_property
 from itertools import groupby, takewhile
 from operator import attrgetter
 from typing import Any
@@ -16,7 +17,7 @@ from calib.calibrate.drift.jobs import trace_periods
 from calib.calibrate.drift.periods import Period, hash_probe, split_periods
 from calib.calibrate.drift.prospective import Replay, replay_of
 from calib.calibrate.drift.runs import run_observations
-from calib.calibrate.drift.state import SeriesState, pack, unpack
+from calib.calibrate.drift.state import SeriesState, pack, training_frame, unpack
 from calib.options import Progress
 from calib.settings import Settings
 from calib.version import __version__
@@ -99,9 +100,12 @@ class History:
         """Each period's error under the model of the weeks before it, where that has been scored."""
         return results.prospective_errors(self.periods, self.replays)
 
-    def states(self) -> list[SeriesState]:
-        """What is known of each series after the last week."""
-        return self._detect(date.max, None, None, False) if self._states is None else self._states
+    @cached_property
+    def shapes(self) -> pl.DataFrame:
+        """The `training_frame` of every series after the last week. The states are let go: they weigh far more."""
+        states = self._detect(date.max, None, None, False) if self._states is None else self._states
+        self._states = None
+        return training_frame(states)
 
     def save(self, database: Database) -> None:
         """Store what `judge` found, whole or not at all."""

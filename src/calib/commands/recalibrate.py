@@ -49,7 +49,7 @@ def recalibrate(
             for name in CHARTS:
                 render(name)
         with updating_history(context, jobs, scheduler) as history:
-            report = fit(context, None, jobs, scheduler)
+            report = fit(context, None, jobs, scheduler, history)
         contents = contents_of(context, history)
         reasons = _gate_reasons(context, contents, report)
         if gap := no_evidence(contents):
