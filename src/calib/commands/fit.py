@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from calib.calibrate.fitting.assessment import fit_groups
 from calib.calibrate.fitting.disagreement import comparable_places, disagreements
-from calib.calibrate.fitting.groups import batches, group_shapes
+from calib.calibrate.fitting.groups import Group, batches, group_shapes
 from calib.calibrate.fitting.report import REPORT_COLUMNS
 from calib.calibrate.fitting.transfer import generation_errors, spreads
 from calib.calibrate.model_set import ModelSet
@@ -20,6 +20,7 @@ from calib.commands.fit_inputs import fit_inputs
 from calib.commands.history import History
 from calib.commands.status import digest_inputs
 from calib.forecast.correction import learn_corrections
+from calib.forecast.correction.fitting import FittedCorrections
 from calib.version import __version__
 from calib.warehouse.columns import conform
 from calib.warehouse.errors import CalibError
@@ -59,24 +60,15 @@ def _calibrate(context: Context, jobs: int | None, scheduler: str | None, judged
     if latest and latest.inputs_digest == inputs_digest:
         return _unchanged(latest)
 
-    catalogue, seed = context.catalogue, settings.seed
-    shapes, calls, warnings = fit_inputs(context, judged)
-    groups = group_shapes(shapes, calls, catalogue, seed=seed, calib_version=__version__)
-    with database.reading() as connection:
-        stored = calibrations.model_documents(connection, [group.digest for group in groups])
-        runs = all_runs(connection)
-    warnings += _disagreeing_sources(context)
+    runs, (groups, warnings) = context.read(all_runs), _groups(context, judged)
+    digests = [group.digest for group in groups]
+    stored = context.read(calibrations.model_documents, digests)
     tasks = batches([group for group in groups if group.digest not in stored])
     done = context.run_tasks(fit_groups, tasks, total=len(tasks), label="Fitting", jobs=jobs, scheduler=scheduler)
     fitted = [each for batch in done for each in batch]
-    documents = [*stored.values(), *(each.document for each in fitted)]
-    models = ModelSet(map(decode_model, documents), catalogue, seed=seed)
-    with threadpool_limits(1):
-        learnt = learn_corrections(runs, models if groups else None, catalogue, seed=seed)
-        shared = {"accuracy": _as_report(learnt.report), "generation_errors": generation_errors(models)}
-        if (spread := spreads(models)).log_reaches:
-            shared["models"] = pl.DataFrame({"document": [encode_model(spread)]})
-    if not (groups or learnt.corrections):
+    del groups, tasks  # their frames weigh as much as the models that come next
+    learnt, shared = _across_series(context, [*stored.values(), *(each.document for each in fitted)], runs)
+    if not (digests or learnt.corrections):
         warnings.append(NOTHING_USABLE)
 
     parts = {each.digest: {"models": pl.DataFrame({"document": [each.document]}), **each.tables} for each in fitted}
@@ -87,11 +79,11 @@ def _calibrate(context: Context, jobs: int | None, scheduler: str | None, judged
         calibration = Calibration(
             calibration_id=latest.calibration_id + 1 if latest else 1,
             created_at=datetime.now(UTC).replace(tzinfo=None),
-            seed=seed,
+            seed=settings.seed,
             calib_version=__version__,
             inputs_digest=inputs_digest,
             source_ids=sources["source_id"].to_list(),
-            parts=[inputs_digest, *(group.digest for group in groups)],
+            parts=[inputs_digest, *digests],
             corrections=msgspec.json.encode(learnt.corrections).decode(),
             warnings=[*warnings, *learnt.notes],
         )
@@ -100,6 +92,27 @@ def _calibrate(context: Context, jobs: int | None, scheduler: str | None, judged
     counts = f"{len(fitted)} fitted, {len(stored)} unchanged"
     log.info("Stored calibration %d (operation models: %s).", calibration.calibration_id, counts)
     return calibration
+
+
+def _groups(context: Context, judged: History | None) -> tuple[list[Group], list[str]]:
+    """What is to be fitted, and warnings about it."""
+    shapes, calls, warnings = fit_inputs(context, judged)
+    groups = group_shapes(shapes, calls, context.catalogue, seed=context.settings.seed, calib_version=__version__)
+    return groups, warnings + _disagreeing_sources(context)
+
+
+def _across_series(
+    context: Context, documents: list[str], runs: pl.DataFrame
+) -> tuple[FittedCorrections, dict[str, pl.DataFrame]]:
+    """What takes all the models at once: the correction of runs, and the rows that belong to no one series."""
+    catalogue, seed = context.catalogue, context.settings.seed
+    models = ModelSet(map(decode_model, documents), catalogue, seed=seed)
+    with threadpool_limits(1):
+        learnt = learn_corrections(runs, models if documents else None, catalogue, seed=seed)
+        shared = {"accuracy": _as_report(learnt.report), "generation_errors": generation_errors(models)}
+        if (spread := spreads(models)).log_reaches:
+            shared["models"] = pl.DataFrame({"document": [encode_model(spread)]})
+    return learnt, shared
 
 
 def _unchanged(latest: Calibration) -> Calibration:
