@@ -4,7 +4,7 @@ import base64
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -40,10 +40,15 @@ MOST_OF_A_KIND = 3  # sentences: more would push the grid off the first screen
 _encode = msgspec.json.Encoder(enc_hook=np.generic.item).encode  # Bokeh's documents hold NumPy values
 
 
-def as_html(
-    contents: Contents, gate_reasons: Sequence[str] = (), edition: str | None = None, render: Renderer = render_here
-) -> str:
+def as_html(contents: Contents, edition: str | None = None) -> str:
     """The page. One that is served has an `edition`, and reloads when its server reports another."""
+    return start_page(contents, render_here, edition=edition)()
+
+
+def start_page(
+    contents: Contents, render: Renderer, gate_reasons: Sequence[str] = (), edition: str | None = None
+) -> Callable[[], str]:
+    """Read all that the page shows. The function returned waits for its charts, and needs no warehouse."""
     sheet = cache(lambda name: SHEETS[name](contents))
     # Each chart is started as soon as some row is known to need it, while the later sheets are still to be read.
     rendered = {
@@ -72,14 +77,17 @@ def as_html(
         "folder": common_folder(contents),
         "edition": edition,
     }
-    packed = _gzipped(payload, rendered)
+    return partial(_filled, payload, rendered, colophon(contents))
+
+
+def _filled(payload: dict[str, Any], rendered: dict[str, Callable[[], Any]], last_lines: list[str]) -> str:
     scripts = [asset(f"{name}.js", folder) for folder, names in _SCRIPTS.items() for name in names]
     return fill(
         "page.html",
         title="calib",
-        payload=base64.b64encode(packed).decode(),
+        payload=base64.b64encode(_gzipped(payload, rendered)).decode(),
         script=Markup("\n".join([*scripts, asset("app.js")])),
-        colophon=colophon(contents),
+        colophon=last_lines,
     )
 
 

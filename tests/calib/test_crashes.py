@@ -27,6 +27,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 from calib.ingestion import task
 task.read_content = lambda *_: (pathlib.Path(f"worker-{os.getpid()}").touch(), time.sleep(600))
 """
+SIGNAL_IN_A_QUERY = """
+import os, signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+from calib.warehouse.store import sources
+def slow(connection):
+    connection.execute("set threads = 1")  # DuckDB may not look for signals while another thread does the work
+    threading.Timer(0.2, os.kill, (os.getpid(), {})).start()
+    connection.execute("select sum(hash(range)) from range(10000000000)").fetchall()
+sources.listing = slow
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +117,13 @@ def test_a_signal_stops_the_workers(tmp_path, number, status):
     assert (ended, "Traceback" in err) == (status, False)
     assert bool(list(tmp_path.glob("*scratch*"))) == (number == signal.SIGKILL)
     assert_next_run_completes(tmp_path)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_in_a_query_is_no_fault(data, number, status):
+    calib.open().ingest(data, jobs=1)
+    ended, _, err = finish(start("sources", prelude=SIGNAL_IN_A_QUERY.format(int(number))))
+    assert (ended, "Traceback" in err) == (status, False)
 
 
 def test_a_file_that_kills_its_worker_is_refused_and_the_others_land(data, monkeypatch):

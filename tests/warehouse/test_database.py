@@ -1,4 +1,6 @@
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import duckdb
@@ -113,3 +115,12 @@ def test_a_scratch_folder_in_use_is_spared_and_an_abandoned_one_removed(tmp_path
     with scratch_folder(tmp_path / "calib.duckdb") as first, scratch_folder(tmp_path / "calib.duckdb") as second:
         assert set(tmp_path.iterdir()) == {first, second}
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_connection_keeps_its_lock_while_others_come_and_go_inside_it(database):
+    write = [sys.executable, "-c", "import duckdb, sys; duckdb.connect(sys.argv[1])", database.path]
+    with database.reading():
+        with Database(database.path).reading():
+            pass
+        assert "Conflicting lock" in subprocess.run(write, capture_output=True, text=True, check=False).stderr
+    assert subprocess.run(write, check=False).returncode == 0

@@ -7,6 +7,7 @@ import re
 import shutil
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,9 +34,11 @@ CONFIG: dict[str, Any] = {
 LITTLE_MEMORY, FEW_THREADS = "256MB", 2
 _LOCK_HOLDER = re.compile(r"held in (.+? \(PID \d+\))")
 _STORAGE_FAULTS = (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException, duckdb.OutOfMemoryException)
+_INTERRUPTED = "Query interrupted"  # what DuckDB raises in place of a signal handler's exception
 _STORAGE_ADVICE = "What was stored before is intact; mend the cause (a full disk?) and run the command again."
 # The file lock belongs to the process, so its threads must take turns by themselves.
 _THREAD_LOCKS: dict[Path, threading.RLock] = {}
+_OPEN: Counter[Path] = Counter()
 
 log = logging.getLogger("calib")
 
@@ -90,7 +93,7 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """A read-only connection, which sees one state of the warehouse."""
+        """A read-only connection. It sees one state of the warehouse, as do any that are opened inside it."""
         with self._connected(read_only=True) as connection:
             if migrations.stored_version(connection, self.path) == migrations.current_version():
                 self._known = self.stamp()
@@ -115,15 +118,24 @@ class Database:
 
     @contextmanager
     def _connected(self, *, read_only: bool) -> Iterator[Connection]:
-        with _THREAD_LOCKS.setdefault(self.path.resolve(), threading.RLock()):
-            self._check_header()
+        file = self.path.resolve()
+        with _THREAD_LOCKS.setdefault(file, threading.RLock()):
+            if not _OPEN[file]:  # closing any descriptor of the file would release an outer connection's lock
+                self._check_header()
             connection = self._connect_when_free(read_only)
             try:
+                _OPEN[file] += 1
                 with connection:
                     connection.execute("set enable_progress_bar = false")
                     yield connection
             except _STORAGE_FAULTS as error:
                 raise WarehouseError(f"{self.path}: {error}. {_STORAGE_ADVICE}") from None
+            except RuntimeError as error:
+                if str(error) == _INTERRUPTED:
+                    raise KeyboardInterrupt from None
+                raise
+            finally:
+                _OPEN[file] -= 1
 
     def _check_header(self) -> None:
         """DuckDB would open a CSV or SQLite file as if it were a database."""

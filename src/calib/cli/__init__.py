@@ -96,7 +96,13 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     logging.getLogger("calib").addHandler(StderrHandler())
     logging.getLogger("calib").setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    terminated: list[int] = []
+
+    def terminate(number: int, _frame: object) -> None:
+        terminated.append(128 + number)
+        sys.exit(terminated[0])
+
+    signal.signal(signal.SIGTERM, terminate)
     # Nearly all objects are the libraries' own and last to the end, so searching them for garbage only costs time.
     gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     atexit.register(gc.freeze)
@@ -113,3 +119,6 @@ def main() -> None:
         traceback.print_exc()
         say("This is a fault in calib, not in your input. Please report it with the text above.")
         sys.exit(ExitStatus.FAULT)
+    finally:
+        if terminated:  # in a query, it comes out as Ctrl-C does
+            sys.exit(terminated[0])

@@ -60,17 +60,14 @@ def publish(context: Context, history: History, folder: Path, gate_reasons: Sequ
     edition = xxhash.xxh64_hexdigest(repr(inputs).encode())
     if _published_edition(folder) == edition:
         return
-    from calib.dashboards.page import as_html
+    from calib.dashboards.page import start_page
     from calib.dashboards.summary import as_json, as_markdown
 
     contents = contents_of(context, history)
     with context.database.reading():  # their dozens of queries see one state, and open the file once
-        texts = (
-            as_html(contents, gate_reasons, render=render),
-            as_markdown(contents, gate_reasons),
-            as_json(contents, gate_reasons, edition),
-        )
-    for name, text in zip(PUBLISHED_FILES, texts, strict=True):
+        finish = start_page(contents, render, gate_reasons)
+        summaries = as_markdown(contents, gate_reasons), as_json(contents, gate_reasons, edition)
+    for name, text in zip(PUBLISHED_FILES, (finish(), *summaries), strict=True):
         replace_atomically(folder / name, text)
 
 

@@ -25,11 +25,12 @@ def dashboard(context: Context, out: PathLike) -> Path:
             raise CalibError(f"{path}: is a folder. Name the page, such as {path / 'index.html'}.")
         from calib.commands.contents import contents_of
         from calib.commands.drift import judged_history
-        from calib.dashboards.page import as_html
+        from calib.dashboards.page import start_page
 
         contents = contents_of(context, judged_history(context))
         with context.database.reading():  # its dozens of queries see one state, and open the file once
-            page = as_html(contents, render=render)
+            finish = start_page(contents, render)
+        page = finish()
     replace_atomically(path, page)
     return path.absolute()
 
