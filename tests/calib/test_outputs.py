@@ -45,3 +45,13 @@ def test_no_output_replaces_the_warehouse_or_an_ingested_file(cli, here, project
 def test_an_earlier_output_that_ingest_refused_is_written_again(cli, here, project):
     assert cli("export", project / "models.json").status == 0
     assert len(calib.load_models(project / "models.json").series)
+
+
+@pytest.mark.parametrize("name", ["index.html", "summary.md", "summary.json", "models.json"])
+def test_the_weekly_job_replaces_neither_with_any_of_its_files(cli, tmp_path, name):
+    table = write(tmp_path / "a" / name, gemm_table())
+    assert cli("ingest", table, "--jobs", 1).status == 0
+    done = cli("recalibrate", "a", "--out", "a", "--jobs", 1)
+    assert (done.status, "that is an ingested file" in done.err, table.read_text()) == (1, True, gemm_table())
+    done = cli("recalibrate", table, "--out", "b", "--db", f"b/{name}", "--jobs", 1)
+    assert (done.status, "that is the warehouse" in done.err) == (1, True)

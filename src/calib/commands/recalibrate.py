@@ -14,6 +14,7 @@ from calib.commands.dashboard import PUBLISHED_FILES, publish
 from calib.commands.drift import updating_history
 from calib.commands.fit import fit
 from calib.commands.ingest import ingest
+from calib.commands.outputs import safe_output
 from calib.commands.page import chart_renderer
 from calib.dashboards.contents import Contents, series_name
 from calib.dashboards.findings import leading_changes, no_evidence
@@ -43,6 +44,8 @@ def recalibrate(
     outputs = [folder / name for name in (*PUBLISHED_FILES, MODELS_FILE)]
     outcomes = ingest(context, paths, options, outputs=outputs)
     (on_ingested or _log_new_refusals)(outcomes)
+    for output in outputs:  # after ingesting, which may have made the warehouse
+        safe_output(context, output)
     jobs, scheduler = options.get("jobs"), options.get("scheduler")
     with chart_renderer(jobs or context.settings.jobs) as render:
         if any(outcome.status == "added" for outcome in outcomes):  # a page is due, and drift leaves a core idle
