@@ -51,10 +51,10 @@ def run(cli, empty_warehouse, tmp_path):
 
 def hint(done):
     """The words of the suggested command, as a shell would split them, without calib and the warehouse."""
-    lines = re.findall("^Next: (calib .*)", done.err, re.MULTILINE)
+    lines = re.findall(r"^Next(?: \(.+?\))?: (calib .*)", done.err, re.MULTILINE)
     if not lines:
         return None
-    [(_, *words, option, name)] = [shlex.split(line, comments=True) for line in lines]
+    [(_, *words, option, name)] = [shlex.split(line) for line in lines]
     assert (option, name) == ("--db", DB)
     return shlex.join(words)
 

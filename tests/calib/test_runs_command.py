@@ -36,7 +36,7 @@ def test_the_terminal_has_a_row_for_each_group_within_100_columns(campaign, cli)
     assert lines[-1].split() == ["sync", "40", "5", "1.752", "1.751–1.753", "1.552", "1.352", "101.5", "410.5", "39.48"]
     assert len(lines) == 2 + 4
     assert max(map(len, lines)) <= 100
-    assert "Next: calib" in result.err
+    assert "Next (its quartiles and interval): calib runs" in result.err
 
 
 def test_a_named_metric_is_shown_with_its_interval(campaign, cli):

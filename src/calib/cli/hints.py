@@ -31,8 +31,8 @@ class Hint:
         self.words, self.why, self.needs, self.writes = [*words, *_as_words(options)], why, needs, writes
 
     def text(self, db: Path | None) -> str:
-        """A line that a shell can run."""
-        return f"{shlex.join(['calib', *map(_word, self.words)])}{db_option(db)}" + f"  # {self.why}" * bool(self.why)
+        """The command as a shell takes it. Its reason goes elsewhere, since zsh reads no comment in a pasted line."""
+        return f"{shlex.join(['calib', *map(_word, self.words)])}{db_option(db)}"
 
 
 def _as_words(options: Mapping[str, object]) -> list[object]:
@@ -67,7 +67,7 @@ def suggest(db: Path | None, *hints: Hint) -> None:
                 if not hint.needs(status):
                     continue
             if not (hint.writes and _is_newer(Path(hint.writes), warehouse.path)):
-                say_next(hint.text(db))
+                say_next(hint.text(db), hint.why)
                 return
 
 
@@ -75,6 +75,6 @@ def _is_newer(output: Path, warehouse: Path) -> bool:
     return output.exists() and output.stat().st_mtime_ns >= warehouse.stat().st_mtime_ns
 
 
-def say_next(step: str) -> None:
-    """Name a next step that is no command of calib's."""
-    say(f"Next: {step}")
+def say_next(step: str, why: str = "") -> None:
+    """Name a next step, which need not be a command of calib's."""
+    say(f"Next ({why}): {step}" if why else f"Next: {step}")

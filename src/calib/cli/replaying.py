@@ -69,7 +69,14 @@ def replay(
             say(f"Wrote {trace}. Open it in Perfetto; slices on the critical path are marked `critical`.")
         elif not (scale or device):
             suggest(
-                db, Hint("replay", by="step", source=rows["source_id"][0], scale="NAME=FACTOR", why="such as gemm=0.5")
+                db,
+                Hint(
+                    "replay",
+                    by="step",
+                    source=rows["source_id"][0],
+                    scale="NAME=FACTOR",
+                    why="with a factor such as gemm=0.5",
+                ),
             )
     elif by is By.TRACE:
         say("Times are sums over the covered calls, with 90% intervals: no overlap or idling.")
