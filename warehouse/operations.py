@@ -138,11 +138,6 @@ class _ExpressionSizes(SizeFormulas[pl.Expr]):
         return pl.coalesce(values, others)
 
 
-def attended_pairs() -> pl.Expr:
-    """The query-key pairs that one head of a row scores."""
-    return _ExpressionSizes().attended_pairs()
-
-
 def flops() -> pl.Expr:
     """A row's floating-point operations; null for collectives and memory-bound work."""
     sizes = _ExpressionSizes()

@@ -110,6 +110,8 @@ def _plain(column: Cells) -> Sequence[object]:
 
 
 def _number(cell: object) -> float:
+    if isinstance(cell, np.floating):  # a narrow one prints fewer digits than it holds
+        return float(cell)
     text = "" if cell is None else str(cell).strip().lower()
     try:
         return FLAGS[text] if text in FLAGS else float(text or "nan")

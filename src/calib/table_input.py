@@ -10,7 +10,7 @@ import polars as pl
 from calib.calibrate.model_set import ModelSet
 from calib.ingest.reading import ReadOptions
 from calib.warehouse.columns import SERIES, SHAPE_KEY
-from calib.warehouse.errors import CalibError
+from calib.warehouse.errors import CalibError, InputError
 from calib.warehouse.traits import TRAITS
 
 Table = str | os.PathLike[str] | pl.DataFrame
@@ -49,6 +49,9 @@ def one_shape(keywords: Mapping[str, Cell]) -> dict[str, Cell]:
     given = _given(keywords)
     if not {"op", "device"} <= given.keys():
         raise CalibError("Give a table, or one shape: its op, device, dtype and dimensions.")
+    for name, value in given.items():
+        if isinstance(value, tuple | list):
+            raise InputError(f"{name} is {value!r}. Give one plain value, or a table of shapes.")
     return given
 
 

@@ -3,6 +3,7 @@ import json
 import math
 import pickle
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -82,9 +83,10 @@ def test_every_dimension_is_in_the_signature_of_cost():
     [
         SHAPE | {"m": 77, "batch": 3, "timing": "kernel", "variant": "tn bias"},
         SHAPE | {"device": "B200", "dtype": "torch.float16", "m": "4096", "n": 4096.0},
+        SHAPE | {"m": np.float32(123_456_792)},
         {"op": "AllReduce", "device": "h100", "dtype": "bf16", "bytes": 10**6, "ranks": 16, "nodes": 2},
     ],
-    ids=["a traced call", "borrowed, and spelt otherwise", "across nodes"],
+    ids=["a traced call", "borrowed, and spelt otherwise", "a narrow float", "across nodes"],
 )
 def test_one_shape_costs_what_it_does_in_a_table(export, shape):
     models = calib.load_models(export)
@@ -98,6 +100,7 @@ def test_one_shape_costs_what_it_does_in_a_table(export, shape):
         ({"m": 10**400}, "m must be a whole"),
         ({"tokens": 5}, "'tokens' is not a"),
         ({"op": None}, "its op, device"),
+        ({"operator": (8,)}, "one plain value"),
     ],
 )
 def test_a_wrong_shape_has_no_cost(export, change, message):

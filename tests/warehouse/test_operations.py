@@ -23,12 +23,13 @@ def test_huge_gemms_do_not_overflow():
     assert evaluate(operations.flops(), op="gemm", m=2**30, n=2**30, k=2**30, batch=1) == 2.0**91
 
 
-def test_attended_pairs_equal_a_count_of_the_mask():
+def test_attention_has_four_flops_for_each_pair_in_its_mask():
+    head = {"op": "attention", "batch": 1, "heads": 1, "head_dim": 1}
     for queries, keys, window in itertools.product((1, 3, 6), (6, 9), (None, 2, 20)):
         positions = range(keys - queries, keys)
         count = sum(0 <= query - key < (window or keys) for query in positions for key in range(keys))
-        assert evaluate(operations.attended_pairs(), seq_q=queries, seq_kv=keys, window=window, causal=True) == count
-    assert evaluate(operations.attended_pairs(), seq_q=3, seq_kv=9, causal=False) == 27
+        assert evaluate(operations.flops(), **head, seq_q=queries, seq_kv=keys, window=window, causal=True) == 4 * count
+    assert evaluate(operations.flops(), **head, seq_q=3, seq_kv=9, causal=False) == 4 * 27
 
 
 @pytest.mark.parametrize(("op", "carried"), [("all_reduce", 1500), ("all_gather", 750), ("broadcast", 1000)])

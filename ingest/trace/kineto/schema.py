@@ -66,7 +66,7 @@ class Event(msgspec.Struct, gc=False, tag_field="ph", tag="X"):
 
 
 class _Phase(msgspec.Struct):
-    ph: Any = None
+    ph: Raw = ABSENT
 
 
 # A third of a trace's entries are flows. The decoder passes over them, as it does the format's other phases.
@@ -89,7 +89,7 @@ def decode_event(text: bytes) -> Event | None:
     try:
         entry = _decode_entry(text)
     except msgspec.ValidationError:
-        if msgspec.json.decode(text, type=_Phase).ph == "X":
+        if loaded(msgspec.json.decode(text, type=_Phase).ph) == "X":
             raise
         return None
     return entry if type(entry) is Event else None

@@ -236,7 +236,7 @@ def test_a_base_time_written_as_text_is_added(tmp_path):
 
 @pytest.mark.parametrize("size", [16, 1 << 20])
 @pytest.mark.parametrize("sort_keys", [False, True])
-@pytest.mark.parametrize("other", [{"ph": "f"}, {"ph": "M", "pid": [1]}, {"ph": "new"}, {"ph": 7}, {}])
+@pytest.mark.parametrize("other", [{"ph": "f"}, {"ph": "M", "pid": [1]}, {"ph": "new"}, {"ph": 7}, {"ph": 10**400}, {}])
 def test_only_complete_events_are_read_wherever_their_phase_stands(size, sort_keys, other):
     complete = [{"ph": "X", "name": f"k{index}", "ts": index, "dur": 2} for index in range(3)]
     entries = [entry for event in complete for entry in (other | {"name": "other", "ts": 9}, event)]
